@@ -1,0 +1,37 @@
+//! Where outside programs are found. xtask, which installs them, shares this file.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+
+/// The root of the checkout.
+pub fn checkout() -> &'static Path {
+    let package = Path::new(env!("CARGO_MANIFEST_DIR"));
+    package.parent().unwrap_or(package)
+}
+
+/// Holds what xtask downloads or builds. It is safe to delete.
+pub fn cache() -> PathBuf {
+    env::var_os("XDG_CACHE_HOME")
+        .filter(|folder| !folder.is_empty())
+        .map(PathBuf::from)
+        .or_else(|| Some(env::home_dir()?.join(".cache")))
+        .unwrap_or_else(|| checkout().join("target"))
+        .join("node-health")
+}
+
+/// Looks on `PATH`, in the folders that a user's `PATH` tends to lack, and then in the cache.
+/// A name that is an absolute path is only checked.
+pub fn find(program: &str) -> Result<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let cached = ["conda/bin", "debian/usr/bin", "debian/usr/sbin"];
+    env::split_paths(&path)
+        .chain(["/usr/sbin", "/sbin"].map(PathBuf::from))
+        .chain(cached.map(|folder| cache().join(folder)))
+        .map(|folder| folder.join(program))
+        .find(|file| file.is_file())
+        .with_context(|| format!("{program} is not installed: `cargo xtask setup` installs it"))
+}
