@@ -5,10 +5,12 @@
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use http::HeaderValue;
 use rustls::RootCertStore;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
@@ -35,6 +37,15 @@ impl Token {
     pub fn header(&self) -> &HeaderValue {
         &self.0
     }
+}
+
+/// The cryptography behind all our TLS.
+#[allow(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, but keeps the binary small"
+)]
+pub fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 /// Reads the certificates of `ca.crt`.

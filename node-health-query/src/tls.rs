@@ -20,8 +20,10 @@ pub fn config(ca: Option<&Path>, identity: Option<&Path>) -> Result<Arc<ClientCo
         None => rustls_native_certs::load_native_certs().certs,
     };
     let roots = Arc::new(credentials::root_store(trusted.clone())?);
-    let chains = WebPkiServerVerifier::builder(roots).build()?;
-    let builder = ClientConfig::builder()
+    let chains =
+        WebPkiServerVerifier::builder_with_provider(roots, credentials::provider()).build()?;
+    let builder = ClientConfig::builder_with_provider(credentials::provider())
+        .with_safe_default_protocol_versions()?
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(Verifier { chains, trusted }));
     Ok(Arc::new(match identity {
