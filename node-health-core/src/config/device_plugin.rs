@@ -1,0 +1,15 @@
+//! The `devicePlugin` section of the config.
+
+use serde::{Deserialize, Serialize};
+
+use super::ConfigError;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct DevicePluginConfig {}
+
+impl DevicePluginConfig {
+    pub(super) fn validate(&self) -> Result<(), ConfigError> {
+        Ok(())
+    }
+}

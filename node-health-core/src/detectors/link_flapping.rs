@@ -1,0 +1,163 @@
+//! `LinkFlapping`: a link keeps losing carrier.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Context, Detector, Pending};
+use crate::{
+    alerts::{Action, AlertKind, Finding, Severity, Threshold},
+    config::Config,
+    ids::Subject,
+    inventory::{Inventory, links::LinkChange},
+    sensor::Sensor,
+    time::{BootTime, Span},
+};
+
+/// One loss is an accident and two a reseated cable. Our own choice, as are the others here.
+const LOSSES: Threshold = Threshold::count(ID, "losses", 3);
+
+pub(crate) const WINDOW: Threshold = Threshold::span(ID, "window", Span::mins(10));
+
+/// The losses within this time of a first are one episode, as when a switch reloads.
+const EPISODE: Threshold = Threshold::span(ID, "episode", Span::secs(30));
+
+/// So many separate episodes in the window mean that the link will go on failing.
+const EPISODES: Threshold = Threshold::count(ID, "episodes", 3);
+
+/// Entries kept for each link. Past it the oldest two merge, which keeps the sum.
+const MAX_ENTRIES: usize = 64;
+
+pub const ID: &str = "LinkFlapping";
+
+static LINK_FLAPPING: AlertKind = AlertKind {
+    id: ID,
+    sensor: Sensor::Link,
+    thresholds: &[LOSSES, WINDOW, EPISODE, EPISODES],
+    fires: "at {losses} carrier losses in {window}; critical from {episodes} episodes, where an \
+            episode is the {episode} from a loss",
+    clears: "{window} without a loss",
+    advice: "Reseat or replace the cable and the transceivers, and read the switch port's log. \
+             `ethtool -m` shows optical power, and `ethtool -S` the error counters.",
+    tenant_message: "A network link of this node is unstable.",
+    survives_reboot: false,
+    covered_by_redundancy: true,
+};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct LinkFlapping {
+    /// Only links with a loss in the window.
+    #[serde(with = "crate::pairs")]
+    links: BTreeMap<Subject, History>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+struct History {
+    losses: VecDeque<(BootTime, u32)>,
+    /// When each episode began.
+    episodes: VecDeque<BootTime>,
+}
+
+impl History {
+    fn add(&mut self, count: u32, now: BootTime, config: &Config) {
+        let window = config.span(WINDOW);
+        while self
+            .losses
+            .pop_front_if(|(at, _)| now.since(*at) >= window)
+            .is_some()
+        {}
+        while self
+            .episodes
+            .pop_front_if(|at| now.since(*at) >= window)
+            .is_some()
+        {}
+        if self.losses.len() >= MAX_ENTRIES
+            && let Some((at, oldest)) = self.losses.pop_front()
+        {
+            self.losses[0] = (at, self.losses[0].1.saturating_add(oldest));
+        }
+        self.losses.push_back((now, count));
+        if self
+            .episodes
+            .back()
+            .is_none_or(|began| now.since(*began) >= config.span(EPISODE))
+        {
+            self.episodes.push_back(now);
+        }
+        if self.episodes.len() > MAX_ENTRIES.max(config.count(EPISODES) as usize) {
+            self.episodes.pop_front();
+        }
+    }
+
+    fn count(&self, now: BootTime, window: Span) -> u64 {
+        let recent = self.losses.iter().filter(|(at, _)| now.since(*at) < window);
+        recent.map(|(_, count)| u64::from(*count)).sum()
+    }
+}
+
+impl Detector for LinkFlapping {
+    const KINDS: &[&AlertKind] = &[&LINK_FLAPPING];
+
+    fn on_link(&mut self, change: &LinkChange, cx: &mut Context<'_>) {
+        let subject = &change.subject;
+        if change.phase.ends_alerts() {
+            return self.on_timer(subject, cx);
+        }
+        if change.losses == 0 {
+            return;
+        }
+        let (now, window) = (cx.now.boot, cx.config.span(WINDOW));
+        let history = self.links.entry(subject.clone()).or_default();
+        history.add(change.losses, now, cx.config);
+        cx.wake_at(subject, Some(now + window));
+
+        let count = history.count(now, window);
+        if count < cx.config.count(LOSSES).into() {
+            return;
+        }
+        let was = cx
+            .finding(&LINK_FLAPPING, subject)
+            .map(|finding| finding.severity);
+        let severity = match history.episodes.len() >= cx.config.count(EPISODES) as usize {
+            true => Severity::Critical,
+            false => was.unwrap_or(Severity::Warning),
+        };
+        let link = cx.inventory.links.get(subject);
+        let title = link.map_or_else(|| subject.target.to_string(), |link| link.title());
+        let message = format!(
+            "{title} lost carrier {count} times in {window}; reseat or replace the cable and the transceiver"
+        );
+        cx.raise(
+            &LINK_FLAPPING,
+            subject,
+            Finding::new(severity, Action::Repair, message),
+        );
+    }
+
+    fn on_timer(&mut self, subject: &Subject, cx: &mut Context<'_>) {
+        if self.links.remove(subject).is_some() {
+            cx.wake_at(subject, None);
+            cx.clear(&LINK_FLAPPING, subject);
+        }
+    }
+
+    fn on_release(&mut self, _: &str, subject: &Subject, cx: &mut Context<'_>) {
+        self.on_timer(subject, cx);
+    }
+
+    fn pending(&self, now: BootTime, config: &Config, _: &Inventory) -> Vec<Pending> {
+        let (window, needed) = (config.span(WINDOW), config.count(LOSSES));
+        let counts = self
+            .links
+            .iter()
+            .map(|(id, history)| (id, history.count(now, window)));
+        counts
+            .filter(|(_, count)| (1..needed.into()).contains(count))
+            .map(|(subject, count)| {
+                let why =
+                    format!("{count} of the {needed} carrier losses in {window} that make {ID}");
+                (subject.target.clone(), why)
+            })
+            .collect()
+    }
+}

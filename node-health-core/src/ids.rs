@@ -1,0 +1,122 @@
+//! Names for the things that can be at fault.
+
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+use smol_str::{SmolStr, ToSmolStr};
+
+use crate::text::serde_as_text;
+
+/// What an alert is about: a device id, a sandbox path, or empty for the node itself.
+pub type Target = SmolStr;
+
+/// A target, or one part of it, such as a port. Faults of several parts show as one alert.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Subject {
+    pub target: Target,
+    #[serde(default, skip_serializing_if = "str::is_empty")]
+    pub part: SmolStr,
+}
+
+impl Subject {
+    pub fn whole(target: impl Into<Target>) -> Self {
+        Self::part(target, SmolStr::default())
+    }
+
+    pub fn part(target: impl Into<Target>, part: impl Into<SmolStr>) -> Self {
+        Self {
+            target: target.into(),
+            part: part.into(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PciAddress {
+    domain: u32,
+    bus: u8,
+    device: u8,
+    function: u8,
+}
+
+impl From<PciAddress> for Target {
+    fn from(address: PciAddress) -> Self {
+        address.to_smolstr()
+    }
+}
+
+impl fmt::Display for PciAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            domain,
+            bus,
+            device,
+            function,
+        } = self;
+        write!(f, "{domain:04x}:{bus:02x}:{device:02x}.{function}")
+    }
+}
+
+impl FromStr for PciAddress {
+    type Err = String;
+
+    /// Takes either case, and the short form that `lspci` prints.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let hex = |digits: &str| {
+            let plain = digits.bytes().all(|digit| digit.is_ascii_hexdigit());
+            u32::from_str_radix(digits, 16).ok().filter(|_| plain)
+        };
+        let below =
+            |digits: &str, limit: u32| u8::try_from(hex(digits).filter(|n| *n < limit)?).ok();
+        let parse = || {
+            let (rest, function) = text.rsplit_once('.')?;
+            let (rest, device) = rest.rsplit_once(':')?;
+            let (domain, bus) = rest.split_once(':').unwrap_or(("0", rest));
+            Some(Self {
+                domain: hex(domain)?,
+                bus: below(bus, 256)?,
+                device: below(device, 32)?,
+                function: below(function, 8)?,
+            })
+        };
+        parse().ok_or_else(|| format!("{text:?} is not a PCI address such as 0000:84:00.0"))
+    }
+}
+
+serde_as_text!(PciAddress, "a PCI address such as 0000:84:00.0");
+
+/// `text` as a device id: a PCI address in its full form, and anything else unchanged.
+pub fn device_id(text: &str) -> Target {
+    text.parse::<PciAddress>()
+        .map_or_else(|_| text.into(), Target::from)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pci_addresses_are_read_as_people_write_them() {
+        for text in [
+            "0000:af:00.1",
+            "0000:AF:00.1",
+            "af:00.1",
+            "00000000:AF:00.1",
+        ] {
+            assert_eq!(device_id(text), "0000:af:00.1");
+        }
+        assert_eq!(device_id("10000:01:00.0"), "10000:01:00.0");
+        for text in [
+            "eth0",
+            "eth0.1",
+            "af:20.0",
+            "af:00.8",
+            "+f:00.0",
+            "0:0:0:0.0",
+            ":.",
+            "",
+        ] {
+            assert!(text.parse::<PciAddress>().is_err(), "{text}");
+        }
+    }
+}

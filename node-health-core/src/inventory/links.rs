@@ -1,0 +1,578 @@
+//! The watched links: follows each by its identity, and tells the detectors what changed.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+};
+
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+
+use super::{
+    groups::group_subject,
+    link::{Link, Phase, Presence, is_watched},
+};
+use crate::{
+    config::Config,
+    detectors::{link_down::GRACE, link_flapping::WINDOW},
+    facts::link::{LinkAddress, LinkDescription, LinkFact, LinkInterest, LinkState, LinkSurvey},
+    ids::{PciAddress, Subject, Target},
+    step::{Request, Step},
+    time::BootTime,
+    timers::Timers,
+};
+
+/// As many as the link probe can follow.
+const MAX_LINKS: usize = 4096;
+
+/// Virtual kinds that are watched by default, or that real ports report.
+const DEFAULT_KINDS: [&str; 4] = ["bond", "team", "ipoib", "dsa"];
+
+pub(crate) const TIMER_OWNER: &str = "links";
+
+/// News of a link, a group or a count.
+#[derive(Clone, Debug)]
+pub struct LinkChange {
+    pub subject: Subject,
+    pub before: Phase,
+    pub phase: Phase,
+    /// New carrier losses that are no routine work.
+    pub losses: u32,
+}
+
+/// The surroundings of one update, and what came of it.
+pub(crate) struct Update<'a> {
+    pub now: BootTime,
+    pub config: &'a Config,
+    pub timers: &'a mut Timers,
+    pub step: &'a mut Step,
+    pub changes: Vec<LinkChange>,
+    /// Links came, went, or joined or left a bond.
+    pub regrouped: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Links {
+    #[serde(with = "crate::pairs")]
+    links: BTreeMap<Subject, Link>,
+    #[serde(with = "crate::pairs")]
+    subjects: BTreeMap<LinkAddress, Subject>,
+    /// The phases of groups and counts.
+    #[serde(with = "crate::pairs")]
+    sets: BTreeMap<Subject, Phase>,
+    /// The other links of the last survey, whose events need no new survey.
+    unwatched: BTreeMap<u32, SmolStr>,
+    /// As in the last survey; `None` if there was none under the present config.
+    lent: Option<Vec<(PciAddress, Option<SmolStr>)>>,
+    /// Since when events may have gone unheard.
+    blind_since: Option<BootTime>,
+    /// The end of the grace that follows a boot.
+    boot_grace: BootTime,
+    now: BootTime,
+}
+
+impl Links {
+    pub fn get(&self, subject: &Subject) -> Option<&Link> {
+        self.links.get(subject)
+    }
+
+    pub fn at(&self, address: LinkAddress) -> Option<(&Subject, &Link)> {
+        self.links.get_key_value(self.subjects.get(&address)?)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&Subject, &Link)> {
+        self.links.iter()
+    }
+
+    /// The links of one device.
+    pub fn ports<'a>(&'a self, target: &Target) -> impl Iterator<Item = &'a Link> + use<'a> {
+        let target = target.clone();
+        let from_first = self.links.range(Subject::whole(target.clone())..);
+        from_first
+            .take_while(move |(subject, _)| subject.target == target)
+            .map(|(_, link)| link)
+    }
+
+    pub(super) fn lent(&self) -> Option<&[(PciAddress, Option<SmolStr>)]> {
+        self.lent.as_deref()
+    }
+
+    pub(super) fn is_booting(&self) -> bool {
+        self.now < self.boot_grace
+    }
+
+    pub(super) fn is_in_grace(&self, link: &Link) -> bool {
+        link.grace_end(self.now).is_some()
+    }
+
+    /// `last` is when the engine last heard anything; `None` on the very first start.
+    pub(crate) fn start(&mut self, last: Option<BootTime>, rebooted: bool, cx: &mut Update<'_>) {
+        let grace = cx.config.span(GRACE);
+        if rebooted {
+            self.links.values_mut().for_each(Link::reboot);
+            self.subjects.clear();
+            self.blind_since = None;
+            // The network may be set up long after the kernel starts, but not long after we do.
+            self.boot_grace = cx.now + grace;
+        } else if last.is_none() {
+            self.boot_grace = BootTime::default() + grace;
+        }
+        cx.timers
+            .set(TIMER_OWNER, &Subject::default(), Some(self.boot_grace));
+        self.go_blind(last.filter(|_| !rebooted).unwrap_or_default());
+        self.configure(cx);
+    }
+
+    pub(crate) fn go_blind(&mut self, since: BootTime) {
+        self.blind_since.get_or_insert(since);
+    }
+
+    pub(crate) fn configure(&mut self, cx: &mut Update<'_>) {
+        self.now = cx.now;
+        self.lent = None;
+        for subject in self.links.keys().cloned().collect::<Vec<_>>() {
+            let link = &self.links[&subject];
+            if !is_watched(&link.name, &link.identity, &cx.config.links) {
+                self.forget(&subject, cx);
+            }
+        }
+        self.request_survey(cx);
+    }
+
+    pub(crate) fn observe(&mut self, fact: &LinkFact, stamp: BootTime, cx: &mut Update<'_>) {
+        self.now = cx.now;
+        match fact {
+            LinkFact::State(state) => self.on_state(state, stamp, cx),
+            LinkFact::Edge {
+                address,
+                carrier,
+                carrier_losses,
+                commanded,
+                ..
+            } => {
+                let Some((subject, link)) = self.find_mut(*address, cx) else {
+                    return;
+                };
+                if !commanded && stamp >= link.heard {
+                    link.heard = stamp;
+                    let losses = link.set_carrier(*carrier, *carrier_losses, cx.now);
+                    self.report(&subject, losses, cx);
+                }
+            }
+            LinkFact::Gone {
+                address, moved_to, ..
+            } => self.on_gone(*address, *moved_to, stamp, cx),
+            LinkFact::Survey(survey) => self.on_survey(survey, cx),
+        }
+    }
+
+    pub(crate) fn on_timer(&mut self, subject: &Subject, cx: &mut Update<'_>) {
+        self.now = cx.now;
+        self.report(subject, 0, cx);
+        self.report_sets(cx);
+    }
+
+    /// An operator says that this link is meant to be without carrier.
+    pub(crate) fn forget_carrier(&mut self, subject: &Subject, cx: &mut Update<'_>) {
+        self.now = cx.now;
+        if let Some(link) = self.links.get_mut(subject) {
+            link.had_carrier = link.phase == Phase::Up;
+        }
+        self.report(subject, 0, cx);
+        self.report_sets(cx);
+    }
+
+    fn find_mut(&mut self, at: LinkAddress, cx: &mut Update<'_>) -> Option<(Subject, &mut Link)> {
+        let subject = self.subjects.get(&at)?;
+        cx.step.about.push(subject.target.clone());
+        Some((subject.clone(), self.links.get_mut(subject)?))
+    }
+
+    fn on_state(&mut self, state: &LinkState, stamp: BootTime, cx: &mut Update<'_>) {
+        let here = state.address.namespace.is_none();
+        let Some((subject, link)) = self.find_mut(state.address, cx) else {
+            if here && self.unwatched.get(&state.address.index) != Some(&state.name) {
+                self.request_survey(cx);
+            }
+            return;
+        };
+        let overtaken = (stamp < link.heard).then(|| link.with_known_carrier(state));
+        link.heard = link.heard.max(stamp);
+        let renamed = here && link.name != state.name;
+        let losses = self.update(&subject, overtaken.as_ref().unwrap_or(state), cx);
+        self.report(&subject, losses, cx);
+        let speed_unread = |link: &Link| link.phase == Phase::Up && link.speed.is_none();
+        if renamed
+            || here && wants_speeds(cx.config) && self.get(&subject).is_some_and(speed_unread)
+        {
+            self.request_survey(cx);
+        }
+    }
+
+    /// Returns the losses that count.
+    fn update(&mut self, subject: &Subject, state: &LinkState, cx: &mut Update<'_>) -> u32 {
+        let grace = cx.config.span(GRACE);
+        let Some(link) = self.links.get(subject) else {
+            return 0;
+        };
+        let rebonded = link.master != state.master;
+        cx.regrouped |= rebonded;
+        cx.step.worth_saving = true;
+        // Work on a bond's last live member takes the bond's carrier too, and is as routine.
+        if (rebonded || link.is_routine_work(state))
+            && let Some((bond, _)) = self
+                .bond_of(link)
+                .filter(|(_, bond)| bond.phase == Phase::Up)
+            && !self.iter().any(|(other, peer)| {
+                other != subject && peer.master == link.master && peer.phase == Phase::Up
+            })
+            && let Some(bond) = self.links.get_mut(&bond.clone())
+        {
+            bond.excuse(cx.now + grace, true);
+        }
+        self.links
+            .get_mut(subject)
+            .map_or(0, |link| link.update(state, cx.now, grace))
+    }
+
+    fn on_gone(
+        &mut self,
+        address: LinkAddress,
+        moved_to: Option<LinkAddress>,
+        stamp: BootTime,
+        cx: &mut Update<'_>,
+    ) {
+        if address.namespace.is_none() {
+            self.unwatched.remove(&address.index);
+        }
+        let Some((subject, link)) = self.find_mut(address, cx) else {
+            return;
+        };
+        link.heard = link.heard.max(stamp);
+        // A link that leaves a pod may be back on the node, which only a survey can tell.
+        let presence = match (address.namespace, moved_to) {
+            (Some(_), _) => Presence::Lent,
+            (None, Some(to)) => Presence::At(to),
+            (None, None) => Presence::Removed,
+        };
+        self.relocate(&subject, presence, cx);
+        self.report_sets(cx);
+        self.request_survey(cx);
+    }
+
+    fn relocate(&mut self, subject: &Subject, presence: Presence, cx: &mut Update<'_>) {
+        let Some(link) = self.links.get_mut(subject) else {
+            return;
+        };
+        if presence == Presence::Removed && link.identity.pci.is_none() {
+            return self.forget(subject, cx);
+        }
+        link.leave(presence);
+        self.reindex(cx);
+        self.report(subject, 0, cx);
+    }
+
+    fn forget(&mut self, subject: &Subject, cx: &mut Update<'_>) {
+        if let Some(link) = self.links.remove(subject) {
+            self.reindex(cx);
+            cx.timers.set(TIMER_OWNER, subject, None);
+            cx.ended(subject.clone(), link.phase);
+        }
+    }
+
+    fn reindex(&mut self, cx: &mut Update<'_>) {
+        let placed = self
+            .links
+            .iter()
+            .filter_map(|(id, link)| Some((link.address()?, id.clone())));
+        self.subjects = placed.collect();
+        cx.regrouped = true;
+        cx.step.changed = true;
+    }
+
+    fn on_survey(&mut self, survey: &LinkSurvey, cx: &mut Update<'_>) {
+        let followed: Vec<_> = self.subjects.keys().copied().collect();
+        let blind_since = self.blind_since.take();
+        let long_gap =
+            blind_since.is_some_and(|since| cx.now.since(since) > cx.config.span(WINDOW));
+        // A link that is new after a gap may have been there all along, so it gets no grace of its own.
+        let was_listening = blind_since.is_none();
+        let mut losses = BTreeMap::new();
+        self.unwatched.clear();
+        for found in &survey.links {
+            let subject = subject_of(found, &losses);
+            let LinkState { address, name, .. } = &found.state;
+            let is_new = !self.links.contains_key(&subject);
+            if !is_watched(name, &found.identity, &cx.config.links) {
+                self.unwatched.insert(address.index, name.clone());
+                self.forget(&subject, cx);
+            } else if is_new && self.links.len() >= MAX_LINKS {
+                self.unwatched.insert(address.index, name.clone());
+                cx.step.overflows.push("watched links");
+            } else {
+                // One that config has only now taken in has not appeared either.
+                let appeared = was_listening && self.lent.is_some();
+                let until = if appeared {
+                    cx.now + cx.config.span(GRACE)
+                } else {
+                    self.boot_grace
+                };
+                let count = self.take_in(&subject, found, survey.begun, until, long_gap, cx);
+                losses.insert(subject, count);
+            }
+        }
+        for state in &survey.away {
+            let Some((subject, link)) = self.at(state.address) else {
+                continue;
+            };
+            let (subject, current) = (subject.clone(), link.heard < survey.begun);
+            let count = if current {
+                self.update(&subject, state, cx)
+            } else {
+                0
+            };
+            losses
+                .entry(subject)
+                .or_insert(if long_gap { 0 } else { count });
+        }
+        self.account_for_absent(survey, &losses, cx);
+        self.lent = Some(survey.lent.clone());
+        self.reindex(cx);
+
+        for link in self.links.values_mut() {
+            let mut singles = cx
+                .config
+                .links
+                .expected
+                .iter()
+                .filter(|entry| entry.is_single());
+            link.expected = singles.any(|entry| entry.covers(link));
+        }
+        for subject in self.links.keys().cloned().collect::<Vec<_>>() {
+            self.report_link(&subject, losses.get(&subject).copied().unwrap_or(0), cx);
+        }
+        for (subject, count) in losses.iter().filter(|(_, count)| **count > 0) {
+            self.report_sets_of(subject, *count, cx);
+        }
+        self.report_sets(cx);
+        // Events from before the probe knew to follow a link are caught by the next survey.
+        if !self.subjects.keys().eq(&followed) {
+            self.request_survey(cx);
+        }
+    }
+
+    /// Returns the losses that count.
+    fn take_in(
+        &mut self,
+        subject: &Subject,
+        found: &LinkDescription,
+        begun: BootTime,
+        grace_until: BootTime,
+        long_gap: bool,
+        cx: &mut Update<'_>,
+    ) -> u32 {
+        let LinkDescription {
+            state,
+            identity,
+            speed,
+        } = found;
+        let link = self.links.entry(subject.clone());
+        let link = link.or_insert_with(|| Link::new(state.name.clone(), identity.clone()));
+        let in_place = link.address() == Some(state.address);
+        if in_place || link.heard < begun {
+            (link.name, link.identity) = (state.name.clone(), identity.clone());
+        }
+        if link.heard >= begun {
+            return 0;
+        }
+        if !in_place {
+            link.arrive(state, grace_until);
+        } else if long_gap || link.counter_was_reset(state) {
+            link.rebase(state);
+        }
+        let losses = self.update(subject, state, cx);
+        if let Some(link) = self.links.get_mut(subject) {
+            link.speed = *speed;
+            if losses > 0 || link.judge(cx.now, &cx.config.links) != link.phase {
+                cx.step.about.push(subject.target.clone());
+            }
+        }
+        losses
+    }
+
+    fn account_for_absent(
+        &mut self,
+        survey: &LinkSurvey,
+        found: &BTreeMap<Subject, u32>,
+        cx: &mut Update<'_>,
+    ) {
+        let is_lent = |link: &Link| {
+            survey
+                .lent
+                .iter()
+                .any(|(pci, _)| link.identity.pci == Some(*pci))
+        };
+        let absent: Vec<_> = self
+            .iter()
+            .filter(|(subject, link)| !found.contains_key(subject) && link.heard < survey.begun)
+            .filter_map(|(subject, link)| match link.presence {
+                _ if is_lent(link) => Some((subject.clone(), Presence::Lent)),
+                Presence::At(_) | Presence::Lent => Some((subject.clone(), Presence::Removed)),
+                Presence::Awaited | Presence::Removed => None,
+            })
+            .collect();
+        for (subject, presence) in absent {
+            match self.links.get_mut(&subject) {
+                Some(link) if link.identity.pci.is_some() => link.leave(presence),
+                _ => self.forget(&subject, cx),
+            }
+        }
+    }
+
+    /// Tells the detectors of a link, and of the sets that it belongs to.
+    fn report(&mut self, subject: &Subject, losses: u32, cx: &mut Update<'_>) {
+        if self.report_link(subject, losses, cx) {
+            self.report_sets_of(subject, losses, cx);
+        }
+    }
+
+    /// Returns whether there was news.
+    fn report_link(&mut self, subject: &Subject, losses: u32, cx: &mut Update<'_>) -> bool {
+        let Some(link) = self.links.get_mut(subject) else {
+            return false;
+        };
+        let phase = link.judge(cx.now, &cx.config.links);
+        let before = mem::replace(&mut link.phase, phase);
+        cx.timers.set(TIMER_OWNER, subject, link.grace_end(cx.now));
+        cx.changes.push(LinkChange {
+            subject: subject.clone(),
+            before,
+            phase,
+            losses,
+        });
+        let news = before != phase || losses > 0;
+        cx.step.changed |= news;
+        news
+    }
+
+    fn report_sets_of(&mut self, subject: &Subject, losses: u32, cx: &mut Update<'_>) {
+        let Some(link) = self.links.get(subject) else {
+            return;
+        };
+        let config = cx.config;
+        let mut news = Vec::new();
+        for group in config
+            .links
+            .redundant
+            .iter()
+            .filter(|g| g.iter().any(|p| link.matches(p)))
+        {
+            let covered = self
+                .members(group)
+                .any(|m| m.phase == Phase::Up && m.name != link.name);
+            let (id, phase) = (group_subject(group), self.group_phase(group, config));
+            cx.step.about.push(id.target.clone());
+            news.push((id, phase, if covered { 0 } else { losses }));
+        }
+        for count in config
+            .links
+            .expected
+            .iter()
+            .filter(|e| !e.is_single() && e.covers(link))
+        {
+            cx.step.about.push(count.subject().target);
+            news.push((count.subject(), self.count_phase(count), 0));
+        }
+        for (subject, phase, losses) in news {
+            self.report_set(subject, phase, losses, cx);
+        }
+    }
+
+    fn report_sets(&mut self, cx: &mut Update<'_>) {
+        let config = cx.config;
+        let counts = config
+            .links
+            .expected
+            .iter()
+            .filter(|expected| !expected.is_single());
+        let phases: BTreeMap<_, _> = (self.groups(config).map(|(id, phase, _)| (id, phase)))
+            .chain(counts.map(|count| (count.subject(), self.count_phase(count))))
+            .collect();
+        for (subject, before) in self.sets.extract_if(.., |id, _| !phases.contains_key(id)) {
+            cx.ended(subject, before);
+        }
+        for (subject, phase) in phases {
+            self.report_set(subject, phase, 0, cx);
+        }
+    }
+
+    fn report_set(&mut self, subject: Subject, phase: Phase, losses: u32, cx: &mut Update<'_>) {
+        let before = self
+            .sets
+            .insert(subject.clone(), phase)
+            .unwrap_or(Phase::Unused);
+        cx.step.changed |= before != phase;
+        cx.changes.push(LinkChange {
+            subject,
+            before,
+            phase,
+            losses,
+        });
+    }
+
+    fn request_survey(&self, cx: &mut Update<'_>) {
+        let links = &cx.config.links;
+        let by_driver = links
+            .expected
+            .iter()
+            .filter(|expected| expected.name.is_none());
+        let kinds = by_driver.filter_map(|expected| expected.driver.clone());
+        cx.step.requests.push(Request::Link(LinkInterest {
+            addresses: self.subjects.keys().copied().collect(),
+            prefixes: links
+                .patterns()
+                .filter_map(|pattern| pattern.prefix())
+                .collect(),
+            kinds: kinds
+                .chain(DEFAULT_KINDS.map(SmolStr::new_static))
+                .collect::<BTreeSet<_>>(),
+            speeds: wants_speeds(cx.config),
+        }));
+    }
+}
+
+impl Update<'_> {
+    fn ended(&mut self, subject: Subject, before: Phase) {
+        self.step.changed = true;
+        self.changes.push(LinkChange {
+            subject,
+            before,
+            phase: Phase::Off,
+            losses: 0,
+        });
+    }
+}
+
+fn wants_speeds(config: &Config) -> bool {
+    config
+        .links
+        .expected
+        .iter()
+        .any(|expected| expected.speed.is_some())
+}
+
+/// A link is known by its PCI address and port, or by its name if it has none.
+fn subject_of(found: &LinkDescription, taken: &BTreeMap<Subject, u32>) -> Subject {
+    let name = found.state.name.clone();
+    let Some(pci) = found.identity.pci else {
+        return Subject::whole(name);
+    };
+    let subject = Subject::part(pci, found.identity.port.clone());
+    // Some drivers give all of a function's ports the same number.
+    if taken.contains_key(&subject) {
+        Subject::part(pci, name)
+    } else {
+        subject
+    }
+}
