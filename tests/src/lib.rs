@@ -1,1 +1,20 @@
-//! Internal.
+//! Rigs for the end-to-end tests, the demo and the benchmarks. They need root.
+//!
+//! A rig panics when something goes wrong, and says what. Whatever it started ends when it is
+//! dropped or its thread ends, and prints its log if the thread is panicking.
+
+pub mod agent;
+pub mod api_server;
+pub mod grpc;
+pub mod lab;
+pub mod process;
+pub mod status;
+pub mod tools;
+pub mod wait;
+
+pub use agent::Agent;
+pub use api_server::ApiServer;
+pub use grpc::Grpc;
+pub use lab::{Cable, Lab};
+pub use process::{Lines, Output, Process, Run, command};
+pub use status::{Health, Status};

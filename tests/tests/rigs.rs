@@ -1,0 +1,52 @@
+//! The rigs do what other tests rely on. A rig that failed silently would let those pass for nothing.
+
+use std::{fs, path::Path, thread};
+
+use node_health_tests::{ApiServer, Lab, Process, command, wait};
+
+#[test]
+fn a_pulled_cable_loses_carrier_and_only_the_lab_sees_it() {
+    let carrier = "/sys/class/net/lab-only/carrier";
+    thread::spawn(move || {
+        let lab = Lab::new();
+        let cable = lab.cable("lab-only");
+        assert_eq!(fs::read_to_string(carrier).unwrap(), "1\n");
+        cable.pull();
+        assert_eq!(fs::read_to_string(carrier).unwrap(), "0\n");
+    })
+    .join()
+    .unwrap();
+    assert!(!Path::new(carrier).exists());
+}
+
+#[test]
+fn a_child_dies_with_its_thread_even_if_it_is_never_dropped() {
+    let mut child = thread::spawn(|| {
+        let log = Lab::new().path("sleep.log");
+        Process::spawn(command("sleep").arg("1000"), &log)
+    })
+    .join()
+    .unwrap();
+    let code = wait::until("the child to die", || child.exit_code(), Option::is_some);
+    assert_eq!(code, Some(128 + libc::SIGKILL));
+}
+
+#[test]
+fn the_api_server_enforces_rbac_audits_writes_and_survives_a_restart() {
+    let lab = Lab::new();
+    let mut api = ApiServer::new(&lab);
+    api.create_node("n1");
+    api.apply("apiVersion: v1\nkind: ServiceAccount\nmetadata: {name: idle}");
+    let account = api.account("default", "idle");
+    let kubeconfig = account.kubeconfig.to_str().unwrap();
+
+    let refused = api.kubectl(&["--kubeconfig", kubeconfig, "delete", "node", "n1"]);
+    assert!(refused.stderr.contains("Forbidden"), "{refused:?}");
+    let writes = wait::until("the audit", || api.writes(&account.user), |w| !w.is_empty());
+    assert_eq!(writes.len(), 1);
+
+    api.stop();
+    assert_ne!(api.kubectl(&["get", "--raw", "/readyz"]).code, 0);
+    api.restart();
+    assert_eq!(api.node("n1").condition("Ready")["status"], "True");
+}
