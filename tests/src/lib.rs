@@ -6,6 +6,7 @@
 pub mod agent;
 pub mod api_server;
 pub mod grpc;
+pub mod guest;
 pub mod lab;
 pub mod process;
 pub mod status;
@@ -15,6 +16,7 @@ pub mod wait;
 pub use agent::Agent;
 pub use api_server::ApiServer;
 pub use grpc::Grpc;
+pub use guest::{Guest, GuestAgent, Kernel};
 pub use lab::{Cable, Lab};
 pub use process::{Lines, Output, Process, Run, command};
 pub use status::{Health, Status};

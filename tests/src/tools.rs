@@ -35,3 +35,21 @@ pub fn find(program: &str) -> Result<PathBuf> {
         .find(|file| file.is_file())
         .with_context(|| format!("{program} is not installed: `cargo xtask setup` installs it"))
 }
+
+/// The series of Debian's kernels that guests boot, oldest first.
+pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
+
+/// Names a kernel image to boot in their place.
+pub const KERNEL_VARIABLE: &str = "NODE_HEALTH_KERNEL";
+
+/// Where the package of a kernel series is unpacked.
+pub fn kernel_folder(series: &str) -> PathBuf {
+    cache().join(format!("linux-{series}"))
+}
+
+pub fn kernel_image(series: &str) -> Option<PathBuf> {
+    let files = kernel_folder(series).join("boot").read_dir().ok()?;
+    let mut files = files.flatten();
+    let image = files.find(|file| file.file_name().to_string_lossy().starts_with("vmlinuz-"))?;
+    Some(image.path())
+}

@@ -2,7 +2,8 @@
 
 use std::{fs, path::Path, thread};
 
-use node_health_tests::{ApiServer, Lab, Process, command, wait};
+use node_health_tests::{ApiServer, Guest, Kernel, Lab, Process, command, wait};
+use serde_json::json;
 
 #[test]
 fn a_pulled_cable_loses_carrier_and_only_the_lab_sees_it() {
@@ -49,4 +50,39 @@ fn the_api_server_enforces_rbac_audits_writes_and_survives_a_restart() {
     assert_ne!(api.kubectl(&["get", "--raw", "/readyz"]).code, 0);
     api.restart();
     assert_eq!(api.node("n1").condition("Ready")["status"], "True");
+}
+
+#[test]
+fn a_guest_runs_scripts_loads_modules_and_reboots_on_every_kernel() {
+    let lab = Lab::new();
+    lab.ip("tuntap add tap0 mode tap");
+    lab.ip("address add 192.0.2.1/24 dev tap0");
+    lab.ip("link set tap0 up");
+    for kernel in Kernel::all() {
+        let guest = Guest::builder(&kernel).programs(&["ip"]).tap("tap0").boot();
+
+        let output = guest.sh("echo out; echo err >&2; exit 3");
+        assert_eq!(
+            (output.code, &*output.stdout, &*output.stderr),
+            (3, "out\n", "err\n")
+        );
+        assert!(guest.sh("ip -V").ok().contains("iproute2"));
+
+        guest.sh("ip address add 192.0.2.2/24 dev eth0").ok();
+        guest
+            .sh("ip link set eth0 up; ping -c 1 -w 60 192.0.2.1")
+            .ok();
+        guest.qmp("set_link", json!({"name": "tap0", "up": false}));
+        let carrier = || guest.sh("cat /sys/class/net/eth0/carrier").ok();
+        wait::until("carrier to go", carrier, |now| now == "0");
+
+        let text = "it's $HOME, 100% \\n é\n".repeat(500);
+        guest.write("/kept/file", &text);
+        guest.write("/lost/file", "");
+        guest.reboot(&["/kept"]);
+        assert_eq!(
+            guest.sh("cat /kept/file; [ ! -e /lost ]").result().unwrap(),
+            text
+        );
+    }
 }

@@ -1,12 +1,15 @@
 //! Development tasks: `cargo xtask --help`.
 
+mod build;
 mod ebpf;
 mod packages;
+mod setup;
 mod shell;
+mod tasks;
 #[path = "../../tests/src/tools.rs"]
 mod tools;
 
-use std::{env, process::ExitCode};
+use std::{env, ffi::OsString, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
@@ -15,6 +18,27 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Build the agent and start it on this host, as root
+    #[command(disable_help_flag = true)]
+    Run {
+        /// Arguments for `node-health run`
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
+    /// Show faults being detected, in a network of its own
+    Demo,
+    /// Get what the tests need, and run them against the static release binary
+    Test {
+        /// Run only the tests whose names hold this
+        filter: Option<String>,
+        /// Boot guests with this kernel image, in place of Debian's
+        #[arg(long, value_name = "PATH")]
+        kernel: Option<PathBuf>,
+    },
+    /// Only get what the tests need
+    Setup,
+    /// Run rustfmt and clippy on all code, with warnings denied
+    Lint,
     /// Build the eBPF probes into node-health-agent/probes
     BuildEbpf {
         /// Probes to build [default: all]
@@ -30,6 +54,11 @@ fn dispatch() -> Result<()> {
         return ebpf::wrapper::exec();
     }
     match Task::parse() {
+        Task::Run { args } => tasks::run(&args),
+        Task::Demo => tasks::demo(),
+        Task::Test { filter, kernel } => tasks::test(filter.as_deref(), kernel.as_deref()),
+        Task::Setup => setup::for_tests(false),
+        Task::Lint => tasks::lint(),
         Task::BuildEbpf { names, check } => ebpf::build(&names, check),
     }
 }

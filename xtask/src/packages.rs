@@ -1,6 +1,6 @@
 //! Debian's and conda-forge's packages.
 
-use std::{path::Path, process::Command, sync::Once};
+use std::{fs, path::Path, process::Command, sync::Once};
 
 use anyhow::{Context, Result};
 
@@ -29,6 +29,39 @@ pub fn apt_install(packages: &[&str]) -> Result<()> {
         .args(["-qq", "--no-install-recommends"])
         .args(packages)
         .run()
+}
+
+/// Puts the files of these packages under `root`. No script of theirs runs.
+pub fn apt_unpack(packages: &[&str], root: &Path) -> Result<()> {
+    eprintln!("Unpacking {}", packages.join(" "));
+    apt_update();
+    fs::create_dir_all(root)?;
+    let downloads = tempfile::tempdir_in(root)?;
+    Command::new("apt-get")
+        .args(["download", "-qq"])
+        .args(packages)
+        .current_dir(&downloads)
+        .run()?;
+    for file in fs::read_dir(&downloads)? {
+        let mut dpkg = Command::new("dpkg-deb");
+        dpkg.arg("--extract").arg(file?.path()).arg(root).run()?;
+    }
+    Ok(())
+}
+
+/// Of the packages whose names match, the one with the highest numbers in its name.
+pub fn apt_newest(pattern: &str) -> Result<String> {
+    apt_update();
+    let found = Command::new("apt-cache")
+        .args(["search", "--names-only", pattern])
+        .read()?;
+    let numbers = |name: &&str| -> Vec<u32> {
+        let parts = name.split(|letter: char| !letter.is_ascii_digit());
+        parts.filter_map(|part| part.parse().ok()).collect()
+    };
+    let names = found.lines().filter_map(|line| line.split(' ').next());
+    let newest = names.max_by_key(numbers);
+    Ok(newest.context("apt knows no such package")?.into())
 }
 
 /// Adds packages to the environment at `prefix`. `args` are micromamba's.

@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use crate::{shell::Run, tools};
-use toolchain::Rust;
+pub use toolchain::Rust;
 
 const TARGET: &str = "bpfel-unknown-none";
 

@@ -1,0 +1,169 @@
+//! What a guest is made of, and how it boots.
+
+use std::{
+    io::BufReader,
+    os::unix::net::UnixListener,
+    path::Path,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use super::{Guest, Kernel, initramfs::Initramfs};
+use crate::{Process, agent::binary, command, process::tool, wait};
+
+/// Linux, and not firmware, handles PCIe errors and hotplug. On a busy host, the early check of
+/// the timer fails for no fault of the guest's.
+const COMMAND_LINE: &str = "console=ttyS0 quiet pcie_ports=native no_timer_check";
+
+pub struct Builder {
+    kernel: Kernel,
+    files: Initramfs,
+    prelude: String,
+    command_line: String,
+    qemu_args: Vec<String>,
+    memory: u64,
+    limit: Duration,
+    folder: TempDir,
+}
+
+impl Builder {
+    pub(super) fn new(kernel: &Kernel) -> Self {
+        let folder = TempDir::with_prefix("guest-").expect("making a scratch folder");
+        Self {
+            kernel: kernel.clone(),
+            files: Initramfs::new(folder.path().join("root")),
+            prelude: String::new(),
+            command_line: COMMAND_LINE.into(),
+            qemu_args: Vec::new(),
+            memory: 512,
+            limit: Duration::from_secs(20 * 60),
+            folder,
+        }
+    }
+
+    /// Puts the binary under test on the guest's `PATH`.
+    pub fn with_agent(self) -> Self {
+        self.program_at(&binary(), "/usr/local/bin/node-health")
+    }
+
+    /// Puts these tools of the host on the guest's `PATH`, before busybox's of the same names.
+    pub fn programs(mut self, names: &[&str]) -> Self {
+        for name in names {
+            let path = format!("/usr/local/bin/{name}");
+            self.files.program(&tool(name), &path);
+            // Busybox's shell prefers its own applets to `PATH`.
+            self.prelude += &format!("alias {name}={path}\n");
+        }
+        self
+    }
+
+    /// Copies a program, with its shared libraries.
+    pub fn program_at(self, from: &Path, to: &str) -> Self {
+        self.files.program(from, to);
+        self
+    }
+
+    /// Copies a file or a folder.
+    pub fn copy(self, from: &Path, to: &str) -> Self {
+        self.files.copy(from, to);
+        self
+    }
+
+    /// Adds a file, which may be executed.
+    pub fn file(self, path: &str, content: impl AsRef<[u8]>) -> Self {
+        self.files.write(path, content.as_ref());
+        self
+    }
+
+    /// Loads these at boot, in order. Parameters follow a name: `bonding max_bonds=0`.
+    pub fn modules(mut self, modules: &[&str]) -> Self {
+        for module in modules {
+            self.files.module(&self.kernel, module);
+        }
+        self
+    }
+
+    /// More words for the kernel's command line.
+    pub fn command_line(mut self, words: &str) -> Self {
+        self.command_line += &format!(" {words}");
+        self
+    }
+
+    /// More words for QEMU, such as `-device e1000e,bus=port1` or `-smp 2`.
+    pub fn qemu(mut self, words: &str) -> Self {
+        self.qemu_args
+            .extend(words.split_whitespace().map(String::from));
+        self
+    }
+
+    /// A virtio NIC whose other end is this tap, in the calling thread's lab.
+    pub fn tap(self, name: &str) -> Self {
+        self.modules(&["virtio_pci", "virtio_net"]).qemu(&format!(
+            "-netdev tap,id={name},ifname={name},script=no,downscript=no \
+             -device virtio-net-pci,netdev={name},romfile="
+        ))
+    }
+
+    /// MiB of memory, beyond what its files take.
+    pub fn memory(mut self, mebibytes: u64) -> Self {
+        self.memory = mebibytes;
+        self
+    }
+
+    /// After this long, the next script fails the test.
+    pub fn time_limit(mut self, limit: Duration) -> Self {
+        self.limit = limit;
+        self
+    }
+
+    /// Returns once the guest runs scripts.
+    #[track_caller]
+    pub fn boot(self) -> Guest {
+        let folder = self.folder.path();
+        let size = self.files.pack(&self.kernel, &folder.join("initramfs"));
+        let listeners = ["shell", "monitor"].map(|name| {
+            let listener = UnixListener::bind(folder.join(name)).expect("listening for QEMU");
+            listener.set_nonblocking(true).expect("it is a socket");
+            listener
+        });
+        let mut qemu = command("qemu-system-x86_64");
+        qemu.current_dir(folder)
+            .args(["-nodefaults", "-no-user-config", "-display", "none"])
+            .args(["-machine", "q35", "-accel", "tcg", "-cpu", "max"])
+            .arg("-global")
+            .arg("ICH9-LPC.acpi-pci-hotplug-with-bridge-support=off")
+            // At boot the files are in memory twice, and the first root may take only half of it.
+            .args(["-m", &(self.memory + 2 * size).to_string()])
+            .args(["-serial", "stdio", "-serial", "unix:shell"])
+            .args(["-qmp", "unix:monitor"])
+            .args(["-initrd", "initramfs", "-append", &self.command_line])
+            .arg("-kernel")
+            .arg(&self.kernel.image)
+            .args(&self.qemu_args);
+        let console = folder.join(format!("console-{}", self.kernel.release));
+        let mut qemu = Process::spawn(&mut qemu, &console);
+        let [shell, monitor] = listeners.map(|listener| {
+            let (stream, _) = wait::ok("QEMU to start", || {
+                qemu.assert_running();
+                Ok(listener.accept()?)
+            });
+            let limit = Some(super::STEP_LIMIT);
+            stream.set_write_timeout(limit).expect("it is a socket");
+            Mutex::new(BufReader::new(stream))
+        });
+        let guest = Guest {
+            qemu,
+            shell,
+            monitor,
+            prelude: self.prelude,
+            end: Instant::now() + self.limit,
+            _folder: self.folder,
+        };
+        guest.qmp("qmp_capabilities", json!({}));
+        guest.wait_for_boot();
+        guest
+    }
+}

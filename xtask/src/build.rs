@@ -1,0 +1,70 @@
+//! Building the agent.
+
+use std::{path::PathBuf, process::Command};
+
+use anyhow::{Context, Result, bail};
+use serde_json::Value;
+
+use crate::{
+    packages::apt_install,
+    shell::{Run, cargo},
+    tools,
+};
+
+/// Runs a `cargo build` of one binary, and returns its path, wherever cargo is set to put it.
+pub fn executable(build: &mut Command) -> Result<PathBuf> {
+    let messages = build
+        .arg("--message-format=json-render-diagnostics")
+        .read()?;
+    messages
+        .lines()
+        .filter_map(|line| serde_json::from_str::<Value>(line).ok())
+        .find_map(|message| message["executable"].as_str().map(PathBuf::from))
+        .context("cargo built no binary")
+}
+
+/// The binary that we ship, for `x86_64` or `aarch64`. It needs no shared library.
+pub fn static_release(arch: &str) -> Result<PathBuf> {
+    let target = format!("{arch}-unknown-linux-gnu");
+    let variable = |name| {
+        format!("CARGO_TARGET_{target}_{name}")
+            .replace('-', "_")
+            .to_uppercase()
+    };
+    let mut build = cargo();
+    build
+        .args(["build", "--locked", "--release", "--bin", "node-health"])
+        .args(["--target", &target])
+        // This outranks every other source of flags. With `--target`, build scripts do not get it.
+        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static");
+    if arch != std::env::consts::ARCH {
+        let linker = set_up_cross(arch, &target).with_context(|| {
+            format!("building for {arch} needs Rust's {target} target and {arch}-linux-gnu-gcc")
+        })?;
+        build.env(variable("LINKER"), linker);
+    }
+    executable(&mut build)
+}
+
+/// Returns the linker.
+fn set_up_cross(arch: &str, target: &str) -> Result<PathBuf> {
+    let packages = match arch {
+        "aarch64" => ["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"],
+        "x86_64" => ["gcc-x86-64-linux-gnu", "libc6-dev-amd64-cross"],
+        _ => bail!("the architecture must be x86_64 or aarch64"),
+    };
+    let libraries = Command::new("rustc")
+        .args(["--print", "target-libdir", "--target", target])
+        .read()?;
+    if !PathBuf::from(libraries).is_dir() {
+        eprintln!("Installing the {target} target with rustup");
+        Command::new("rustup")
+            .args(["target", "add", target])
+            .run()?;
+    }
+    let linker = format!("{arch}-linux-gnu-gcc");
+    if tools::find(&linker).is_err() {
+        apt_install(&packages)?;
+    }
+    tools::find(&linker)
+}

@@ -1,0 +1,182 @@
+//! Gets the programs that the tests need. What is already on `PATH` is used as it is.
+
+use std::{fs, path::Path, process::Command};
+
+use anyhow::{Context, Result, bail};
+
+use crate::{
+    packages::{apt_install, apt_newest, apt_unpack, conda_install},
+    shell::Run,
+    tools,
+};
+
+/// A file that shows a need is met, and the packages that meet it.
+type Need = (&'static str, &'static str);
+
+/// Installed with apt. None starts a service.
+const INSTALLED: &[Need] = &[
+    ("busybox", "busybox-static"),
+    ("curl", "curl"),
+    ("ethtool", "ethtool"),
+    ("ip", "iproute2"),
+    ("iptables", "iptables"),
+    ("jq", "jq"),
+    ("modprobe", "kmod"),
+    ("openssl", "openssl"),
+    ("qemu-system-x86_64", "qemu-system-x86"),
+    ("setpriv", "util-linux"),
+    ("xz", "xz-utils"),
+    ("/usr/lib/cni/bridge", "containernetworking-plugins"),
+];
+
+/// Unpacked into the cache, since installing them would start services.
+const UNPACKED: &[Need] = &[
+    ("containerd", "containerd"),
+    ("runc", "runc"),
+    ("prometheus", "prometheus"),
+    ("promtool", "prometheus"),
+    ("prometheus-node-exporter", "prometheus-node-exporter"),
+    (
+        "slurmctld",
+        "slurmctld slurmd slurm-client slurm-wlm-basic-plugins libhwloc15 libmunge2",
+    ),
+];
+
+const CONDA: &[Need] = &[
+    ("etcd", "etcd"),
+    ("grpcurl", "grpcurl"),
+    ("helm", "kubernetes-helm"),
+    ("kube-apiserver", "kubernetes-server=1.34"),
+    ("kubectl", "kubernetes-client=1.34"),
+    ("kubelet", "kubernetes-node=1.34"),
+];
+
+/// What the demo needs of those.
+pub const DEMO: &[&str] = &[
+    "ip",
+    "openssl",
+    "/usr/lib/cni/bridge",
+    "etcd",
+    "grpcurl",
+    "kube-apiserver",
+    "kubectl",
+];
+
+/// Everything. Debian's kernels are left out for a user who brings one.
+pub fn for_tests(own_kernel: bool) -> Result<()> {
+    let mut plan = Plan::new(|_| true);
+    let absent = |series: &&str| !own_kernel && tools::kernel_image(series).is_none();
+    plan.kernels = tools::KERNELS.into_iter().filter(absent).collect();
+    plan.carry_out()
+}
+
+pub fn only(programs: &[&str]) -> Result<()> {
+    Plan::new(|program| programs.contains(&program)).carry_out()
+}
+
+/// The packages that are missing.
+struct Plan {
+    installed: Vec<&'static str>,
+    unpacked: Vec<&'static str>,
+    conda: Vec<&'static str>,
+    kernels: Vec<&'static str>,
+}
+
+impl Plan {
+    fn new(wanted: impl Fn(&str) -> bool) -> Self {
+        let missing = |needs: &[Need]| {
+            let mut packages: Vec<_> = needs
+                .iter()
+                .filter(|(program, _)| wanted(program) && tools::find(program).is_err())
+                .flat_map(|(_, packages)| packages.split(' '))
+                .collect();
+            packages.dedup();
+            packages
+        };
+        Self {
+            installed: missing(INSTALLED),
+            unpacked: missing(UNPACKED),
+            conda: missing(CONDA),
+            kernels: Vec::new(),
+        }
+    }
+
+    fn describe(&self) -> String {
+        [
+            ("Debian packages, to install", &self.installed),
+            ("Debian packages, only to unpack", &self.unpacked),
+            ("Debian's kernels, only to unpack", &self.kernels),
+            ("conda-forge packages", &self.conda),
+        ]
+        .iter()
+        .filter(|(_, names)| !names.is_empty())
+        .map(|(kind, names)| format!("  {kind}: {}\n", names.join(" ")))
+        .collect()
+    }
+
+    fn carry_out(&self) -> Result<()> {
+        let missing = self.describe();
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let debian = [&self.installed, &self.unpacked, &self.kernels];
+        for (installer, needed) in [
+            ("apt-get", debian.iter().any(|names| !names.is_empty())),
+            ("micromamba", !self.conda.is_empty()),
+        ] {
+            if needed && tools::find(installer).is_err() {
+                bail!(
+                    "these are missing, and there is no {installer} to get them with:\n{missing}\
+                     Install {installer}, or put their programs on PATH. \
+                     `cargo xtask test --kernel PATH` needs no kernel of Debian's."
+                );
+            }
+        }
+        let cache = tools::cache();
+        eprintln!(
+            "Getting what is missing. All but what apt installs goes into {}.\n{missing}",
+            cache.display()
+        );
+        if !self.installed.is_empty() {
+            apt_install(&self.installed)?;
+        }
+        if !self.unpacked.is_empty() {
+            apt_unpack(&self.unpacked, &cache.join("debian"))?;
+        }
+        if !self.conda.is_empty() {
+            conda_install(&cache.join("conda"), &self.conda)?;
+        }
+        for series in &self.kernels {
+            unpack_kernel(series).with_context(|| {
+                format!("cannot get Debian 12's Linux {series}; `--kernel PATH` uses another")
+            })?;
+        }
+        Ok(())
+    }
+}
+
+fn unpack_kernel(series: &str) -> Result<()> {
+    let pattern = series.replace('.', r"\.");
+    // The flavours, such as cloud and rt, have letters before the architecture.
+    let package = apt_newest(&format!(
+        r"^linux-image-{pattern}\.[0-9]+(-[0-9]+|\+deb[0-9]+)-amd64-unsigned$"
+    ))?;
+    let release = package
+        .trim_start_matches("linux-image-")
+        .trim_end_matches("-unsigned");
+    // It takes its name only once it is whole.
+    let folder = tools::kernel_folder(series);
+    let draft = folder.with_added_extension("part");
+    let _ = fs::remove_dir_all(&draft);
+    apt_unpack(&[&package], &draft)?;
+    if !draft.join("lib").exists() {
+        std::os::unix::fs::symlink(Path::new("usr/lib"), draft.join("lib"))?;
+    }
+    Command::new(tools::find("depmod")?)
+        .arg("-b")
+        .arg(&draft)
+        .arg(release)
+        .run()?;
+    let _ = fs::remove_dir_all(&folder);
+    Ok(fs::rename(draft, folder)?)
+}

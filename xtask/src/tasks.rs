@@ -1,0 +1,85 @@
+//! Running, testing and linting.
+
+use std::{
+    env,
+    ffi::OsString,
+    fs,
+    os::unix::process::CommandExt,
+    path::{self, Path},
+    thread,
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{
+    build, ebpf, setup,
+    shell::{Run, as_root, cargo, root_prefix},
+    tools,
+};
+
+/// Builds as the user, and becomes the agent as root.
+pub fn run(args: &[OsString]) -> Result<()> {
+    let agent = build::executable(cargo().args(["build", "--bin", "node-health"]))?;
+    let mut root = as_root().with_context(|| format!("cannot start `{} run`", agent.display()))?;
+    Err(root.arg(agent).arg("run").args(args).exec()).context("cannot start the agent")
+}
+
+pub fn demo() -> Result<()> {
+    let mut root = as_root()?;
+    setup::only(setup::DEMO)?;
+    let agent = build::executable(cargo().args(["build", "--bin", "node-health"]))?;
+    let demo =
+        build::executable(cargo().args(["build", "-p", "node-health-tests", "--bin", "demo"]))?;
+    Err(root.args(rig_variables(&agent)?).arg(demo).exec()).context("cannot start the demo")
+}
+
+pub fn test(filter: Option<&str>, kernel: Option<&Path>) -> Result<()> {
+    let mut runner: Vec<String> = root_prefix()?.iter().map(|word| word.to_string()).collect();
+    if let Some(kernel) = kernel {
+        ensure!(kernel.is_file(), "{} is not a file", kernel.display());
+        // A link such as /vmlinuz does not name the release.
+        let image = fs::canonicalize(kernel)?;
+        runner.push(format!("{}={}", tools::KERNEL_VARIABLE, image.display()));
+    }
+    setup::for_tests(kernel.is_some())?;
+    runner.extend(rig_variables(&build::static_release(env::consts::ARCH)?)?);
+
+    // Cargo runs one test binary at a time, and a test may keep a core busy with a guest.
+    let threads = thread::available_parallelism()?.get().min(8);
+    // Only the tests run as root, so the build's files stay the user's.
+    let runner = serde_json::to_string(&runner)?;
+    cargo()
+        .args(["test", "--locked", "--workspace", "--no-fail-fast"])
+        .args(["--config", &format!("target.'cfg(unix)'.runner={runner}")])
+        .args(filter)
+        .args(["--", &format!("--test-threads={threads}")])
+        .run()
+}
+
+/// What the rigs need to know, as arguments for `env`, since sudo forgets the environment.
+fn rig_variables(agent: &Path) -> Result<Vec<String>> {
+    let cache = path::absolute(tools::cache())?;
+    let cache_home = cache.parent().unwrap_or(&cache);
+    Ok(vec![
+        format!("NODE_HEALTH_BIN={}", agent.display()),
+        format!("XDG_CACHE_HOME={}", cache_home.display()),
+        format!("PATH={}", env::var("PATH")?),
+    ])
+}
+
+/// Clippy does all that `cargo check` does, so that is not run as well.
+pub fn lint() -> Result<()> {
+    let probes = tools::checkout().join("node-health-ebpf");
+    for folder in [tools::checkout(), &probes] {
+        let mut fmt = cargo();
+        fmt.current_dir(folder)
+            .args(["fmt", "--all", "--check"])
+            .run()?;
+    }
+    let deny = ["--locked", "--", "--deny", "warnings"];
+    cargo()
+        .args(["clippy", "--workspace", "--all-targets"])
+        .args(deny)
+        .run()?;
+    ebpf::Rust::set_up()?.cargo("clippy").args(deny).run()
+}
