@@ -164,9 +164,22 @@ impl ApiServer {
     /// The credentials of a service account that a manifest has made.
     #[track_caller]
     pub fn account(&self, namespace: &str, name: &str) -> Account {
-        let token = self.kubectl(&["create", "token", name, "--namespace", namespace]);
-        let token = token.ok();
-        let kubeconfig = self.folder.join(format!("{namespace}.{name}.kubeconfig"));
+        self.account_with(namespace, name, &[])
+    }
+
+    /// As [`Self::account`], with a token that names this Node, as a pod's does. The Node must exist.
+    #[track_caller]
+    pub fn account_on(&self, node: &str, namespace: &str, name: &str) -> Account {
+        let bound = ["--bound-object-kind=Node", "--bound-object-name", node];
+        self.account_with(namespace, name, &bound)
+    }
+
+    #[track_caller]
+    fn account_with(&self, namespace: &str, name: &str, flags: &[&str]) -> Account {
+        let create = ["create", "token", name, "--namespace", namespace];
+        let token = self.kubectl(&[&create, flags].concat()).ok();
+        let file = tempfile::NamedTempFile::with_suffix_in(".kubeconfig", &self.folder);
+        let (_, kubeconfig) = file.expect("making a file").keep().expect("keeping it");
         self.write_kubeconfig(&kubeconfig, &token);
         Account {
             user: format!("system:serviceaccount:{namespace}:{name}"),

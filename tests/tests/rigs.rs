@@ -38,7 +38,7 @@ fn the_api_server_enforces_rbac_audits_writes_and_survives_a_restart() {
     let mut api = ApiServer::new(&lab);
     api.create_node("n1");
     api.apply("apiVersion: v1\nkind: ServiceAccount\nmetadata: {name: idle}");
-    let account = api.account("default", "idle");
+    let account = api.account_on("n1", "default", "idle");
     let kubeconfig = account.kubeconfig.to_str().unwrap();
 
     let refused = api.kubectl(&["--kubeconfig", kubeconfig, "delete", "node", "n1"]);

@@ -25,6 +25,7 @@ const INSTALLED: &[Need] = &[
     ("openssl", "openssl"),
     ("qemu-system-x86_64", "qemu-system-x86"),
     ("setpriv", "util-linux"),
+    ("systemd-analyze", "systemd"),
     ("xz", "xz-utils"),
     ("/usr/lib/cni/bridge", "containernetworking-plugins"),
 ];
@@ -49,6 +50,8 @@ const CONDA: &[Need] = &[
     ("kube-apiserver", "kubernetes-server=1.34"),
     ("kubectl", "kubernetes-client=1.34"),
     ("kubelet", "kubernetes-node=1.34"),
+    ("kube-scheduler", "kubernetes-server=1.34"),
+    ("kube-controller-manager", "kubernetes-server=1.34"),
 ];
 
 /// What the demo needs of those.
@@ -90,6 +93,7 @@ impl Plan {
                 .filter(|(program, _)| wanted(program) && tools::find(program).is_err())
                 .flat_map(|(_, packages)| packages.split(' '))
                 .collect();
+            packages.sort_unstable();
             packages.dedup();
             packages
         };
