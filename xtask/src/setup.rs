@@ -38,7 +38,7 @@ const UNPACKED: &[Need] = &[
     ("promtool", "prometheus"),
     ("prometheus-node-exporter", "prometheus-node-exporter"),
     (
-        "slurmctld",
+        "slurmctld-wlm",
         "slurmctld slurmd slurm-client slurm-wlm-basic-plugins libhwloc15 libmunge2",
     ),
 ];
