@@ -5,4 +5,6 @@
 
 #![no_std]
 
+pub mod hardware;
 pub mod link;
+pub mod sandbox;

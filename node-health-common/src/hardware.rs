@@ -1,0 +1,1 @@
+//! What the PCIe, carrier and transmit probes send.
