@@ -1,1 +1,16 @@
-//! Internal.
+//! The node-health agent and its command line.
+//!
+//! Sensors send observations to the [`hub`], which runs the engine; outputs read its snapshots.
+//! This API is internal to node-health and may change in any release.
+
+pub mod agent;
+pub mod cli;
+pub mod clock;
+pub mod config;
+pub mod hub;
+pub mod kubernetes;
+pub mod outputs;
+pub mod proto;
+pub mod recorder;
+pub mod sensors;
+pub mod store;

@@ -1,7 +1,6 @@
 //! The engine: one pure step from an observation to its consequences.
 
 use std::{
-    cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
@@ -11,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use crate::{
-    alerts::{AlertId, AlertKind, Board, Circumstances, ConditionType},
+    alerts::{Alert, AlertId, AlertKind, Board, Circumstances, ConditionType},
     config::Config,
     detectors::{Context, Detectors, link_down},
     facts::{Fact, Observation},
@@ -118,7 +117,7 @@ impl Engine {
     /// It takes time in proportion to the devices, so ask only after a step that `changed`.
     pub fn status(&self) -> Status {
         let mut alerts: Vec<_> = self.board.alerts().cloned().collect();
-        alerts.sort_by_key(|alert| (Reverse(alert.severity), alert.since));
+        alerts.sort_by_key(Alert::rank);
         let sensors: Vec<_> = self.sensors.values().cloned().collect();
         let condition = |&kind| {
             let (status, reason, message) = verdict::condition(kind, &alerts, &sensors);
@@ -143,6 +142,7 @@ impl Engine {
             alerts,
             sensors,
             overflows: self.overflows.clone(),
+            warnings: BTreeMap::new(),
         }
     }
 

@@ -60,6 +60,9 @@ pub struct Status {
     /// How often each bound has kept something out since the agent started.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub overflows: BTreeMap<SmolStr, u64>,
+    /// The agent's own troubles by topic, such as a bad config. The engine leaves it empty.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub warnings: BTreeMap<String, String>,
 }
 
 impl Status {

@@ -13,6 +13,9 @@ use crate::{ids::Target, text::words};
 
 pub type AlertId = SmolStr;
 
+/// While this alert stands on a link, the Node is spared that link's every change.
+pub const LINK_FLAPPING: &str = crate::detectors::link_flapping::ID;
+
 words! {
     Severity {
         Warning = "warning",
@@ -99,6 +102,11 @@ pub struct Alert {
 impl Alert {
     pub fn is_critical(&self) -> bool {
         self.severity == Severity::Critical
+    }
+
+    /// Sorts critical alerts first, then the oldest. The first gives a condition its reason.
+    pub fn rank(&self) -> impl Ord + use<> {
+        (std::cmp::Reverse(self.severity), self.since)
     }
 
     pub fn is_doubtful(&self) -> bool {

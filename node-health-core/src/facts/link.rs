@@ -79,6 +79,25 @@ pub struct LinkSurvey {
     pub lent: Vec<(PciAddress, Option<SmolStr>)>,
 }
 
+impl LinkSurvey {
+    /// What it found of one target.
+    pub fn describe(&self, target: &str) -> String {
+        let pci = target.parse().ok();
+        let is_target = |link: &&LinkDescription| {
+            link.state.name == target || pci.is_some() && link.identity.pci == pci
+        };
+        let Some(link) = self.links.iter().find(is_target) else {
+            return format!("survey: {} links, none named {target}", self.links.len());
+        };
+        let state = LinkFact::State(link.state.clone()).summary().text;
+        let speed = link
+            .speed
+            .map(|speed| format!(", speed {speed}"))
+            .unwrap_or_default();
+        format!("survey: {}: {state}{speed}", link.state.name)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum LinkFact {

@@ -120,7 +120,10 @@ fn report(ctx: &SkBuffContext) -> Option<()> {
         name: name.data.text,
     };
     send(&EVENTS, &record);
-    debug!(ctx, "link probe: index {} flags {:x}", record.index, record.flags);
+    debug!(
+        ctx,
+        "link probe: index {} flags {:x}", record.index, record.flags
+    );
     Some(())
 }
 
@@ -148,5 +151,12 @@ fn index_attributes(ctx: &SkBuffContext, len: u32) -> Option<Offsets> {
 fn text(ctx: &SkBuffContext, field: u8, at: usize) -> Option<Key<PatternKey>> {
     let text: [u8; NAME_LEN] = ctx.load(at).ok()?;
     let bits = 8 * (1 + NAME_LEN as u32);
-    Some(Key::new(bits, PatternKey { field, text, padding: [0; 3] }))
+    Some(Key::new(
+        bits,
+        PatternKey {
+            field,
+            text,
+            padding: [0; 3],
+        },
+    ))
 }

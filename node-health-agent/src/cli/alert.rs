@@ -1,0 +1,119 @@
+//! `node-health alert` and `node-health silence`.
+
+use std::io::Write;
+
+use anyhow::Context;
+use jiff::Timestamp;
+use node_health_core::{alerts::Severity, time::Span};
+use tonic::{Response, transport::Channel};
+
+use super::{
+    client::{AgentArgs, PATIENCE},
+    terminal,
+};
+use crate::proto::{
+    self,
+    v1::{
+        ClearAlertRequest, OperatorReply, RaiseAlertRequest, SilenceRequest,
+        operator_client::OperatorClient,
+    },
+};
+
+#[derive(clap::Subcommand)]
+pub enum Args {
+    /// Raise an operator alert. It outlasts restarts and reboots
+    Raise {
+        /// Any name of up to 63 letters, digits, '-', '_' and '.'
+        id: String,
+        /// warning or critical
+        #[arg(long, default_value = "critical")]
+        severity: Severity,
+        /// For operators
+        #[arg(long, value_name = "TEXT")]
+        message: Option<String>,
+        /// For the tenant. Without it, no tenant hears of the alert
+        #[arg(long, value_name = "TEXT")]
+        tenant_message: Option<String>,
+        /// Let it expire after this long, such as 2h
+        #[arg(long = "for", value_name = "DURATION")]
+        duration: Option<Span>,
+        #[command(flatten)]
+        agent: AgentArgs,
+    },
+    /// Clear an operator alert, or release one that a detector raised
+    Clear {
+        id: String,
+        /// Only the alert on this device or path, not all with the id
+        #[arg(long)]
+        target: Option<String>,
+        #[command(flatten)]
+        agent: AgentArgs,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct SilenceArgs {
+    /// Such as 2h. 0s ends a silence
+    #[arg(long = "for", value_name = "DURATION")]
+    duration: Span,
+    #[command(flatten)]
+    agent: AgentArgs,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    match args {
+        Args::Raise {
+            id,
+            severity,
+            message,
+            tenant_message,
+            duration,
+            agent,
+        } => {
+            let request = RaiseAlertRequest {
+                id,
+                severity: severity.to_string(),
+                message: message.unwrap_or_default(),
+                tenant_message: tenant_message.unwrap_or_default(),
+                until: duration.map(from_now).transpose()?,
+            };
+            ask(&agent, async |mut operator| {
+                operator.raise_alert(request).await
+            })
+        }
+        Args::Clear { id, target, agent } => {
+            let request = ClearAlertRequest {
+                id,
+                target: target.unwrap_or_default(),
+            };
+            ask(&agent, async |mut operator| {
+                operator.clear_alert(request).await
+            })
+        }
+    }
+}
+
+pub fn silence(args: SilenceArgs) -> anyhow::Result<()> {
+    let request = SilenceRequest {
+        until: Some(from_now(args.duration)?),
+    };
+    ask(&args.agent, async |mut operator| {
+        operator.silence(request).await
+    })
+}
+
+fn from_now(span: Span) -> anyhow::Result<prost_types::Timestamp> {
+    let time = Timestamp::now().checked_add(span.0).ok();
+    time.map(proto::timestamp)
+        .with_context(|| format!("--for {span} is too long"))
+}
+
+fn ask(
+    agent: &AgentArgs,
+    call: impl AsyncFnOnce(OperatorClient<Channel>) -> tonic::Result<Response<OperatorReply>>,
+) -> anyhow::Result<()> {
+    let reply = agent.call(PATIENCE, async |channel| {
+        call(OperatorClient::new(channel)).await
+    })?;
+    Ok(writeln!(terminal::out(), "{}", reply.into_inner().message)?)
+}

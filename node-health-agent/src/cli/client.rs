@@ -1,0 +1,103 @@
+//! How commands reach the agent.
+
+use std::{io, path::PathBuf, time::Duration};
+
+use anyhow::{Context, anyhow};
+use hyper_util::rt::TokioIo;
+use node_health_core::status::Status;
+use tokio::net::UnixStream;
+use tonic::transport::{Channel, Endpoint};
+
+use crate::{
+    agent,
+    outputs::grpc::DEFAULT_SOCKET,
+    proto::internal::{Json, Nothing, cli_client::CliClient},
+    recorder::recording::MAX_LINE_BYTES,
+};
+
+/// Longer than the agent takes to start, or to give up on its disk.
+pub const PATIENCE: Duration = Duration::from_secs(25);
+
+#[derive(Clone, clap::Args)]
+pub struct AgentArgs {
+    /// The agent's socket
+    #[arg(long, value_name = "PATH", default_value = DEFAULT_SOCKET)]
+    pub socket: PathBuf,
+}
+
+/// Nothing listens on the socket.
+#[derive(Debug, thiserror::Error)]
+#[error("no agent answers on {0}; start `node-health run`, or give its --socket")]
+pub struct NoAgent(PathBuf);
+
+impl AgentArgs {
+    pub async fn connect(&self) -> anyhow::Result<Channel> {
+        let shown = self.socket.display();
+        let stream =
+            UnixStream::connect(&self.socket)
+                .await
+                .map_err(|error| match error.kind() {
+                    io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
+                        NoAgent(self.socket.clone()).into()
+                    }
+                    io::ErrorKind::PermissionDenied => {
+                        anyhow!("no permission to use {shown}; run as root")
+                    }
+                    _ => anyhow!("cannot reach the agent on {shown}: {error}"),
+                })?;
+        let mut stream = Some(TokioIo::new(stream));
+        let once = tower::service_fn(move |_| {
+            std::future::ready(
+                stream
+                    .take()
+                    .ok_or_else(|| io::Error::other("the agent has gone")),
+            )
+        });
+        let channel = Endpoint::from_static("http://localhost")
+            .connect_with_connector(once)
+            .await;
+        channel.with_context(|| format!("cannot talk to the agent on {shown}"))
+    }
+
+    /// Connects and makes one call, all within `limit`.
+    pub fn call<T>(
+        &self,
+        limit: Duration,
+        call: impl AsyncFnOnce(Channel) -> tonic::Result<T>,
+    ) -> anyhow::Result<T> {
+        let attempt = async { call(self.connect().await?).await.map_err(refusal) };
+        let late = |_| {
+            anyhow!(
+                "the agent on {} did not answer in {limit:?}",
+                self.socket.display()
+            )
+        };
+        agent::runtime()?
+            .block_on(async { tokio::time::timeout(limit, attempt).await.map_err(late)? })
+    }
+
+    pub fn status(&self, limit: Duration) -> anyhow::Result<Status> {
+        decode(
+            self.call(limit, async |channel| {
+                internal(channel).status(Nothing {}).await
+            })?
+            .get_ref(),
+        )
+    }
+}
+
+pub fn internal(channel: Channel) -> CliClient<Channel> {
+    CliClient::new(channel).max_decoding_message_size(MAX_LINE_BYTES)
+}
+
+pub fn decode<T: serde::de::DeserializeOwned>(answer: &Json) -> anyhow::Result<T> {
+    serde_json::from_slice(&answer.json)
+        .context("cannot read the agent's answer; use the same version of both")
+}
+
+pub fn refusal(status: tonic::Status) -> anyhow::Error {
+    match std::error::Error::source(&status) {
+        Some(_) => anyhow!("the agent went away"),
+        None => anyhow!("{}", status.message()),
+    }
+}

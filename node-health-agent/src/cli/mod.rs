@@ -1,0 +1,113 @@
+//! The command line. Each command has a file with its arguments and its `run`.
+
+mod alert;
+mod check;
+mod cleanup;
+mod client;
+mod doctor;
+mod events;
+mod explain;
+mod install;
+mod nico;
+mod replay;
+mod run;
+mod status;
+mod terminal;
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+/// Hears from the kernel that a Kubernetes node is broken, and says so.
+#[derive(Parser)]
+#[command(name = "node-health", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the agent
+    Run(run::Args),
+    /// Show conditions, alerts, devices and sensors
+    Status(status::Args),
+    /// Answer in one line, for SLURM and node-problem-detector: exit 0 fine, 1 problem, 2 cannot tell
+    Check(check::Args),
+    /// Compare a Prometheus metric with a threshold, for node-problem-detector
+    #[command(subcommand)]
+    Query(node_health_query::Query),
+    /// Raise an operator alert, or clear any alert
+    #[command(subcommand)]
+    Alert(alert::Args),
+    /// Keep new alerts as warnings during planned work
+    Silence(alert::SilenceArgs),
+    /// Show kernel events as they happen
+    Events(events::Args),
+    /// Run a recording through the detectors
+    Replay(replay::Args),
+    /// Show why an alert fired, or why none has yet
+    Explain(explain::Args),
+    /// Check what works on this machine, and say how to fix what does not
+    Doctor(doctor::Args),
+    /// Remove our conditions, labels and annotations from Nodes
+    Cleanup(cleanup::Args),
+    /// Print completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Copy this binary to a folder, atomically
+    #[command(hide = true)]
+    Install(install::Args),
+}
+
+pub fn main() -> ExitCode {
+    let command = match Cli::try_parse() {
+        Ok(cli) => cli.command,
+        Err(error) => {
+            // node-problem-detector shows only standard output.
+            if error.use_stderr()
+                && std::env::args_os()
+                    .nth(1)
+                    .is_some_and(|name| name == "check" || name == "query")
+            {
+                node_health_query::Outcome::usage(&error).report();
+            }
+            error.exit();
+        }
+    };
+    let done = |result: anyhow::Result<()>| result.map(|()| ExitCode::SUCCESS);
+    let result = match command {
+        Command::Run(args) => done(run::run(args)),
+        Command::Status(args) => done(status::run(args)),
+        Command::Check(args) => Ok(check::run(args)),
+        Command::Query(query) => Ok(node_health_query::run(query).report()),
+        Command::Alert(args) => done(alert::run(args)),
+        Command::Silence(args) => done(alert::silence(args)),
+        Command::Events(args) => done(events::run(args)),
+        Command::Replay(args) => done(replay::run(args)),
+        Command::Explain(args) => done(explain::run(args)),
+        Command::Doctor(args) => doctor::run(args),
+        Command::Cleanup(args) => done(cleanup::run(args)),
+        Command::Completions { shell } => done(completions(shell)),
+        Command::Install(args) => done(install::run(args)),
+    };
+    result.unwrap_or_else(|error| {
+        // Whoever read our output, such as `head`, has had enough.
+        if error
+            .downcast_ref::<io::Error>()
+            .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+        {
+            return ExitCode::SUCCESS;
+        }
+        let _ = writeln!(io::stderr(), "node-health: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "node-health", &mut script);
+    Ok(io::stdout().write_all(&script)?)
+}

@@ -1,0 +1,234 @@
+//! `node-health replay`.
+
+use std::{
+    fs::File,
+    io::{self, BufReader, BufWriter, IsTerminal, Write},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use anyhow::{Context, bail};
+use indicatif::{ProgressBar, ProgressStyle};
+use node_health_core::{
+    alerts::Alert,
+    config::Config,
+    engine::Engine,
+    facts::{Fact, Observation},
+    status::Status,
+    step::Transition,
+    text,
+    time::Moment,
+};
+
+use super::terminal::{self, DIM, Format, GOOD, instant, json_line, paint, verdict};
+use crate::{
+    config,
+    recorder::recording::{Line, Reader},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Made by `events --record`
+    file: PathBuf,
+    /// Judge by this config, not the recorded one
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// As JSON, the status at the start and after each change, a line each
+    #[arg(short, long, value_enum, default_value = "text")]
+    output: Format,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let config = args
+        .config
+        .as_deref()
+        .map(config::load)
+        .transpose()?
+        .map(Arc::new);
+    let shown = args.file.display();
+    let file = File::open(&args.file).with_context(|| format!("cannot open {shown}"))?;
+    // It hides itself unless standard error is a terminal.
+    let progress = ProgressBar::new(file.metadata()?.len()).with_style(
+        ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, {eta} left")?,
+    );
+    let mut reader = Reader::new(BufReader::with_capacity(
+        256 * 1024,
+        progress.wrap_read(file),
+    ));
+    let mut replay = Replay {
+        engine: Engine::default(),
+        config,
+        format: args.output,
+        out: BufWriter::new(terminal::out()),
+        progress: io::stdout().is_terminal().then(|| progress.clone()),
+        last: None,
+    };
+    let result = replay.all(&mut reader);
+    progress.finish_and_clear();
+    replay.out.flush()?;
+    result.with_context(|| format!("cannot replay {shown}"))?;
+    if reader.cut_off {
+        eprintln!(
+            "line {} of {shown} is cut off, and was left out",
+            reader.number
+        );
+    }
+    Ok(())
+}
+
+struct Replay<W> {
+    engine: Engine,
+    /// In place of the recorded one.
+    config: Option<Arc<Config>>,
+    format: Format,
+    out: W,
+    /// Set if the bar shares the terminal with our output.
+    progress: Option<ProgressBar>,
+    last: Option<Status>,
+}
+
+impl<W: Write> Replay<W> {
+    fn all(&mut self, reader: &mut Reader<impl io::BufRead>) -> anyhow::Result<()> {
+        let (mut begun, mut count) = (false, 0_u64);
+        while let Some(line) = reader.read()? {
+            match line {
+                Line::Header(header) => {
+                    if header.missed > 0 {
+                        let (number, missed) = (reader.number, header.missed);
+                        eprintln!(
+                            "line {number}: {missed} observations were not recorded; going on from the agent's state"
+                        );
+                    }
+                    begun = true;
+                    self.begin(header.state)?;
+                }
+                Line::Observation(observation) if begun => {
+                    count += 1;
+                    self.observe(&observation)?;
+                }
+                _ => bail!(
+                    "line {}: a recording starts with its header; make one with `events --record`",
+                    reader.number
+                ),
+            }
+        }
+        if !begun {
+            bail!("it has no header; make a recording with `events --record`");
+        }
+        if self.format == Format::Text {
+            let state = verdict(self.engine.status().state.as_str());
+            self.say(
+                self.engine.now(),
+                &format!("after {count} observations, the node is {state}"),
+            )?;
+        }
+        Ok(())
+    }
+
+    fn begin(&mut self, engine: Engine) -> anyhow::Result<()> {
+        self.engine = engine;
+        let at = self.engine.now();
+        if let Some(config) = self.config.clone() {
+            self.engine.step(&Observation {
+                at,
+                fact: Fact::Config(config),
+            });
+        }
+        if self.format == Format::Text {
+            for alert in self.engine.status().alerts {
+                self.say(at, &describe("standing", &alert))?;
+            }
+        }
+        self.show_status()
+    }
+
+    fn observe(&mut self, observation: &Observation) -> anyhow::Result<()> {
+        let Some(config) = self.config.clone() else {
+            return self.step(observation);
+        };
+        // Other thresholds have other deadlines, for which the live agent did not wake.
+        while let Some(deadline) = self
+            .engine
+            .next_deadline()
+            .filter(|time| *time < observation.at.boot)
+        {
+            self.step(&Observation {
+                at: self.engine.now().at(deadline),
+                fact: Fact::Tick,
+            })?;
+        }
+        let fact = match &observation.fact {
+            Fact::Config(_) => Fact::Tick,
+            Fact::Started { boot_id, .. } => Fact::Started {
+                boot_id: boot_id.clone(),
+                config,
+            },
+            _ => return self.step(observation),
+        };
+        self.step(&Observation {
+            at: observation.at,
+            fact,
+        })
+    }
+
+    fn step(&mut self, observation: &Observation) -> anyhow::Result<()> {
+        let step = self.engine.step(observation);
+        for transition in step
+            .transitions
+            .iter()
+            .filter(|_| self.format == Format::Text)
+            .collect::<Vec<_>>()
+        {
+            let text = match transition {
+                Transition::Raised(alert) => describe("raised", alert),
+                Transition::Regraded(alert) => describe("now", alert),
+                Transition::Cleared { alert, .. } => format!(
+                    "{} {}",
+                    paint(GOOD, "cleared"),
+                    text::clean(&alert.title(), 512)
+                ),
+                Transition::Silence(Some(until)) => format!("silenced until {until:.0}"),
+                Transition::Silence(None) => "the silence ended".into(),
+                Transition::Overflow { bound, count } => {
+                    format!("the bound on {bound} has kept out {count}")
+                }
+            };
+            self.say(self.engine.now(), &text)?;
+        }
+        if step.changed {
+            self.show_status()
+        } else {
+            Ok(())
+        }
+    }
+
+    fn show_status(&mut self) -> anyhow::Result<()> {
+        if self.format != Format::Json || !self.engine.is_ready() {
+            return Ok(());
+        }
+        let status = self.engine.status();
+        if self.last.as_ref() != Some(&status) {
+            self.print(|out| json_line(out, &status))?;
+            self.last = Some(status);
+        }
+        Ok(())
+    }
+
+    fn say(&mut self, at: Moment, text: &str) -> anyhow::Result<()> {
+        self.print(|out| Ok(writeln!(out, "{}  {text}", paint(DIM, instant(at.wall)))?))
+    }
+
+    fn print(&mut self, print: impl FnOnce(&mut W) -> anyhow::Result<()>) -> anyhow::Result<()> {
+        match &self.progress {
+            Some(progress) => {
+                progress.suspend(|| print(&mut self.out).and_then(|()| Ok(self.out.flush()?)))
+            }
+            None => print(&mut self.out),
+        }
+    }
+}
+
+fn describe(verb: &str, alert: &Alert) -> String {
+    let what = text::clean(&format!("{}: {}", alert.title(), alert.message), 2048);
+    format!("{verb} {} {what}", verdict(alert.severity.as_str()))
+}

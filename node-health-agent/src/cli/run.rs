@@ -1,0 +1,94 @@
+//! `node-health run`.
+
+use std::path::PathBuf;
+
+use tracing::level_filters::LevelFilter;
+
+use crate::{
+    agent,
+    kubernetes::Cluster,
+    outputs::{grpc::DEFAULT_SOCKET, http::HttpOptions, log},
+    store,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// YAML or JSON, reloaded on change
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where to serve gRPC
+    #[arg(long, value_name = "PATH", default_value = DEFAULT_SOCKET)]
+    socket: PathBuf,
+    /// Where to keep what must outlive a restart
+    #[arg(long, value_name = "DIR", default_value = store::DEFAULT_FOLDER)]
+    state_dir: PathBuf,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+    #[command(flatten)]
+    http: HttpOptions,
+    /// error, warn, info, debug (with the probes' own log) or trace (with the libraries')
+    #[arg(long, value_name = "LEVEL", env = "RUST_LOG", default_value = "info", value_parser = level)]
+    log_level: LevelFilter,
+}
+
+#[derive(clap::Args)]
+pub struct ClusterArgs {
+    /// This machine's Node. Without it, Kubernetes is left alone
+    #[arg(long, value_name = "NAME", env = "NODE_NAME")]
+    node_name: Option<String>,
+    /// [default: $KUBECONFIG, ~/.kube/config, or the pod's service account]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+}
+
+impl ClusterArgs {
+    pub fn cluster(self) -> anyhow::Result<Option<Cluster>> {
+        let Some(node_name) = self.node_name.filter(|name| !name.is_empty()) else {
+            if self.kubeconfig.is_some() {
+                tracing::warn!("--kubeconfig is unused without --node-name");
+            }
+            return Ok(None);
+        };
+        let allowed = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.');
+        anyhow::ensure!(
+            node_name.len() <= 253 && node_name.bytes().all(allowed),
+            "{node_name:?} is no Node name; give --node-name as `kubectl get nodes` shows it"
+        );
+        Ok(Some(Cluster {
+            node_name,
+            kubeconfig: self.kubeconfig,
+        }))
+    }
+}
+
+/// `RUST_LOG` may be set for other programs, as `name=level,...`; its most verbose level then holds.
+fn level(text: &str) -> Result<LevelFilter, String> {
+    let levels = text
+        .split(',')
+        .filter_map(|part| part.rsplit('=').next()?.parse().ok());
+    let level = if text.is_empty() {
+        Some(LevelFilter::INFO)
+    } else {
+        levels.max()
+    };
+    level.ok_or_else(|| "use error, warn, info, debug or trace".into())
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let Args {
+        config,
+        socket,
+        state_dir,
+        cluster,
+        http,
+        log_level,
+    } = args;
+    log::init(log_level)?;
+    agent::run(agent::Options {
+        config,
+        socket,
+        state_dir,
+        http,
+        cluster: cluster.cluster()?,
+    })
+}

@@ -1,0 +1,105 @@
+//! Output for people: tables, colour on a terminal, and times.
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+};
+
+use anstyle::{AnsiColor, Style};
+use jiff::Timestamp;
+use node_health_core::time::Span;
+
+pub const BAD: Style = AnsiColor::Red.on_default().bold();
+pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
+pub const GOOD: Style = AnsiColor::Green.on_default();
+pub const BOLD: Style = Style::new().bold();
+pub const DIM: Style = Style::new().dimmed();
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+/// Standard output. It drops colour unless that is a terminal, and heeds `NO_COLOR`.
+pub fn out() -> impl Write {
+    anstream::stdout()
+}
+
+pub fn paint(style: Style, text: impl Display) -> String {
+    format!("{style}{text}{style:#}")
+}
+
+/// A word of a verdict, in the colour of its meaning.
+pub fn verdict(word: &str) -> String {
+    let style = match word {
+        "unhealthy" | "critical" | "True" | "failed" | "down" => BAD,
+        "degraded" | "warning" | "unknown" | "Unknown" => DOUBTFUL,
+        "healthy" | "False" | "active" | "up" | "ok" => GOOD,
+        _ => DIM,
+    };
+    paint(style, word)
+}
+
+/// Prints rows under a heading, in aligned columns, after an empty line. No rows print nothing.
+pub fn table<const N: usize>(
+    out: &mut impl Write,
+    heading: [&str; N],
+    rows: Vec<[String; N]>,
+) -> io::Result<()> {
+    if rows.is_empty() {
+        return Ok(());
+    }
+    let rows: Vec<_> = [heading.map(|title| paint(BOLD, title))]
+        .into_iter()
+        .chain(rows)
+        .collect();
+    let width = |cell: &str| {
+        anstream::adapter::strip_str(cell)
+            .map(|text| text.chars().count())
+            .sum::<usize>()
+    };
+    let widths: [usize; N] =
+        std::array::from_fn(|at| rows.iter().map(|row| width(&row[at])).max().unwrap_or(0));
+    writeln!(out)?;
+    for row in &rows {
+        let pad = |(cell, column): (&String, usize)| {
+            format!("{cell}{}", " ".repeat(column + 2 - width(cell)))
+        };
+        writeln!(
+            out,
+            "{}",
+            row.iter()
+                .zip(widths)
+                .map(pad)
+                .collect::<String>()
+                .trim_end()
+        )?;
+    }
+    Ok(())
+}
+
+pub fn json_line(out: &mut impl Write, value: &impl serde::Serialize) -> anyhow::Result<()> {
+    Ok(writeln!(out, "{}", serde_json::to_string(value)?)?)
+}
+
+/// Such as `5m 3s`: the two largest units.
+pub fn age(since: Timestamp) -> String {
+    let span = Span(
+        Timestamp::now()
+            .duration_since(since)
+            .try_into()
+            .unwrap_or_default(),
+    )
+    .rounded();
+    span.to_string()
+        .split(' ')
+        .take(2)
+        .collect::<Vec<_>>()
+        .join(" ")
+}
+
+/// In UTC, as Kubernetes and the log have it, to the microsecond.
+pub fn instant(time: Timestamp) -> String {
+    format!("{time:.6}")
+}

@@ -1,0 +1,1 @@
+//! Removes our marks from Nodes.

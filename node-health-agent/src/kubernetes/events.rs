@@ -1,0 +1,98 @@
+//! Sends Events, apart from the Node's writes so that neither holds up the other.
+
+use std::sync::Arc;
+
+use kube::{Client, api::PostParams, core::Request};
+use node_health_core::{config::Mode, time::Span};
+use serde_json::{Value, json};
+use tokio::sync::broadcast::{Receiver, error::RecvError};
+
+use super::{
+    Backoff, describe, limited,
+    notes::{Note, Notes},
+};
+use crate::{
+    clock,
+    hub::{Handle, Notice},
+};
+
+/// Where Events about objects with no namespace go.
+const PATH: &str = "/api/v1/namespaces/default/events";
+
+pub async fn run(client: Client, node: String, hub: Handle, mut notices: Receiver<Arc<Notice>>) {
+    let config = hub.config();
+    let mut notes = Notes::default();
+    let (mut backoff, mut retry) = (Backoff::default(), None);
+    loop {
+        if config.borrow().mode() != Mode::Active {
+            notes.clear();
+        }
+        let next = notes
+            .next()
+            .map(|(time, note)| (retry.unwrap_or(time).max(time), note.clone()));
+        let Some((_, note)) = next.clone().filter(|(time, _)| *time <= clock::boot()) else {
+            tokio::select! {
+                notice = notices.recv() => match notice {
+                    Ok(notice) => notes.add(&notice),
+                    Err(RecvError::Lagged(count)) => notes.skipped += count,
+                    Err(RecvError::Closed) => return,
+                },
+                () = clock::sleep_until(next.map(|(time, _)| time)) => {}
+            }
+            continue;
+        };
+        let error = send(&client, event(&node, &note, notes.skipped))
+            .await
+            .err();
+        let code = if let Some(kube::Error::Api(status)) = &error {
+            Some(status.code)
+        } else {
+            None
+        };
+        // A conflict means that an earlier try got through after all.
+        let error = error.filter(|_| code != Some(409));
+        hub.warn(
+            "events",
+            error
+                .as_ref()
+                .map(|error| format!("cannot send Events: {}", describe(error))),
+        )
+        .await;
+        if error.is_none() || matches!(code, Some(400 | 403 | 422)) {
+            notes.done(&note, clock::boot());
+            notes.skipped = if error.is_none() {
+                0
+            } else {
+                notes.skipped + 1
+            };
+            (backoff, retry) = (Backoff::default(), None);
+        } else {
+            retry = Some(clock::boot() + Span(backoff.next()));
+        }
+    }
+}
+
+async fn send(client: &Client, event: Value) -> kube::Result<String> {
+    let request = Request::new(PATH).create(&PostParams::default(), event.to_string().into_bytes());
+    limited(client.request_text(request.map_err(kube::Error::BuildRequest)?)).await
+}
+
+fn event(node: &str, note: &Note, skipped: u64) -> Value {
+    let time = format!("{:.0}", note.time);
+    let short_name = node[..node.floor_char_boundary(200)].trim_end_matches(['.', '-']);
+    json!({
+        "metadata": {"name": format!("{short_name}.{:x}{:x}", note.time.as_nanosecond(), note.serial)},
+        // The kubelet too gives the name as the UID, and `kubectl describe node` looks for that.
+        "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node},
+        "type": if note.warning { "Warning" } else { "Normal" },
+        "reason": note.reason,
+        "message": match skipped {
+            0 => note.message.clone(),
+            _ => format!("{} ({skipped} earlier Events were left out)", note.message),
+        },
+        "source": {"component": "node-health", "host": node},
+        "firstTimestamp": time,
+        "lastTimestamp": time,
+        "count": 1,
+    })
+}

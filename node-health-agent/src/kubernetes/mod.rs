@@ -1,0 +1,113 @@
+//! All that knows the Kubernetes API. `marks`, `plan` and `notes` decide what to write, and are pure.
+
+pub mod cleanup;
+mod events;
+pub mod marks;
+pub mod node;
+mod notes;
+pub mod plan;
+pub mod pods;
+mod publisher;
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow};
+use kube::{
+    Client,
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use node_health_core::text;
+
+use crate::hub::Handle;
+
+/// For each request but a watch. An API server that hangs must not hold a write for ever.
+const REQUEST_LIMIT: Duration = Duration::from_secs(10);
+
+/// Which Node this is, and how to reach its cluster.
+#[derive(Clone, Debug)]
+pub struct Cluster {
+    pub node_name: String,
+    pub kubeconfig: Option<PathBuf>,
+}
+
+/// Makes a client, without a request: the API server may be away.
+pub async fn connect(kubeconfig: Option<&Path>) -> anyhow::Result<Client> {
+    let mut config = match kubeconfig {
+        Some(path) => {
+            let read = async {
+                let file = Kubeconfig::read_from(path)?;
+                kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await
+            };
+            read.await.map_err(|error| anyhow!("cannot use the kubeconfig {}: {error}", path.display()))?
+        }
+        None => kube::Config::infer().await.map_err(|_| {
+            anyhow!("found no way to a cluster: give --kubeconfig, or run in a pod with a service account")
+        })?,
+    };
+    // We retry by ourselves, with the newest verdict.
+    config.default_retry = false;
+    config.connect_timeout = Some(REQUEST_LIMIT);
+    let agent = concat!("node-health/", env!("CARGO_PKG_VERSION"));
+    config.headers.push((
+        http::header::USER_AGENT,
+        http::HeaderValue::from_static(agent),
+    ));
+    Client::try_from(config).context("cannot make a Kubernetes client")
+}
+
+/// Keeps the Node and its Events in step with the hub, on the present runtime.
+pub fn start(client: Client, node_name: String, hub: &Handle) {
+    tokio::spawn(events::run(
+        client.clone(),
+        node_name.clone(),
+        hub.clone(),
+        hub.notices(),
+    ));
+    tokio::spawn(publisher::run(client, node_name, hub.clone()));
+}
+
+/// Runs a request within the time limit.
+async fn limited<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
+    let late = |_| kube::Error::Service(format!("no answer in {REQUEST_LIMIT:?}").into());
+    tokio::time::timeout(REQUEST_LIMIT, request)
+        .await
+        .map_err(late)?
+}
+
+/// The cause in a few words, with the fix where there is one.
+pub fn describe(error: &kube::Error) -> String {
+    let cause = match error {
+        kube::Error::Api(status) if status.code == 403 => {
+            format!(
+                "{}; `node-health doctor` lists the permissions that it needs",
+                status.message
+            )
+        }
+        kube::Error::Api(status) => format!("{} ({})", status.message, status.code),
+        _ => {
+            let causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| {
+                error.source()
+            });
+            causes.last().map(ToString::to_string).unwrap_or_default()
+        }
+    };
+    text::clean(&cause, 512)
+}
+
+/// Pauses between tries: they double up to a limit, and vary so that a fleet falls out of step.
+#[derive(Debug, Default)]
+struct Backoff(u32);
+
+impl Backoff {
+    const FIRST: Duration = Duration::from_millis(250);
+    const LAST: Duration = Duration::from_secs(10);
+
+    fn next(&mut self) -> Duration {
+        let pause = (Self::FIRST * (1 << self.0)).min(Self::LAST);
+        self.0 = (self.0 + 1).min(8);
+        pause.mul_f32(0.5 + fastrand::f32() / 2.0)
+    }
+}

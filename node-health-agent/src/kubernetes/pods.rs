@@ -1,0 +1,1 @@
+//! The labels of the pods on this node, for `sandbox.paths`.

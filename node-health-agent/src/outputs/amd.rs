@@ -1,0 +1,78 @@
+//! The NIC health service that AMD's network device plugin polls.
+
+use std::{path::Path, time::Duration};
+
+use node_health_core::{inventory::pci::DeviceKind, status::Device};
+use tonic::{Request, Response, service::Routes};
+
+use super::{grpc::with_reflection, server::MAX_REQUEST_BYTES, socket::Socket};
+use crate::{
+    hub::{Handle, Snapshots, with_config},
+    proto::amd::{
+        self, NicState, NicStateResponse,
+        metrics_service_server::{MetricsService, MetricsServiceServer},
+    },
+};
+
+/// The topic of the warning that stands while the socket is not ours, and so the labels are not.
+pub const WARNING: &str = "amd";
+
+const RETRY: Duration = Duration::from_secs(5);
+
+pub async fn run(hub: Handle) {
+    let hub = &hub;
+    let task = |path: Option<std::path::PathBuf>| async move {
+        let Some(path) = path else {
+            return hub.warn(WARNING, None).await;
+        };
+        // The socket may be that of AMD's own exporter, which may yet be stopped.
+        while let Err(error) = serve(&path, hub).await {
+            hub.warn(WARNING, Some(format!("cannot serve amd.socket: {error:#}")))
+                .await;
+            tokio::time::sleep(RETRY).await;
+        }
+    };
+    with_config(hub, |config| config.amd.socket.clone(), task).await;
+}
+
+async fn serve(path: &Path, hub: &Handle) -> anyhow::Result<()> {
+    let socket = Socket::bind(path)?;
+    hub.warn(WARNING, None).await;
+    let service = MetricsServiceServer::new(Service(hub.snapshots().await));
+    let routes = Routes::new(service.max_decoding_message_size(MAX_REQUEST_BYTES));
+    socket
+        .serve(with_reflection(routes, &[amd::DESCRIPTORS])?.into_axum_router())
+        .await
+}
+
+/// A NIC that has vanished is no longer known to be one.
+pub fn lists(device: &Device) -> bool {
+    device.kind == DeviceKind::Nic || device.kind == DeviceKind::Other && device.pci.is_none()
+}
+
+struct Service(Snapshots);
+
+#[tonic::async_trait]
+impl MetricsService for Service {
+    async fn list(&self, _: Request<()>) -> tonic::Result<Response<NicStateResponse>> {
+        let snapshot = self.0.latest();
+        let nics = snapshot
+            .status
+            .devices
+            .iter()
+            .filter(|device| lists(device))
+            .map(|device| NicState {
+                device: device.id.as_str().into(),
+                health: if device.offered {
+                    "healthy"
+                } else {
+                    "unhealthy"
+                }
+                .into(),
+                uuid: String::new(),
+            });
+        Ok(Response::new(NicStateResponse {
+            nic_state: nics.collect(),
+        }))
+    }
+}

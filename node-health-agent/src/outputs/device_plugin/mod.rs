@@ -1,0 +1,5 @@
+//! The kubelet device plugin.
+
+use crate::hub::Handle;
+
+pub async fn run(_: Handle) {}

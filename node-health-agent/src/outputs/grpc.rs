@@ -1,0 +1,153 @@
+//! The agent's own socket: `nodehealth.v1`, the command line's service, and metrics.
+
+use std::sync::Arc;
+
+use futures_util::stream::{self, BoxStream, StreamExt};
+use node_health_core::status::Status;
+use tokio::sync::Semaphore;
+use tonic::{Request, Response, service::Routes};
+use tonic_reflection::server::Builder as Reflection;
+
+use super::{internal, metrics, operator, server::MAX_REQUEST_BYTES, socket::Socket};
+use crate::{
+    hub::{Handle, Snapshots},
+    proto::{
+        timestamp,
+        v1::{self, health_server::HealthServer},
+    },
+};
+
+pub const DEFAULT_SOCKET: &str = "/run/node-health/health.sock";
+
+/// Half the connections, so that watchers cannot shut out `status` and `check`.
+pub const MAX_WATCHERS: usize = 64;
+
+/// Clients that come before the first verdict wait for it.
+pub async fn serve(socket: Socket, hub: Handle) -> anyhow::Result<()> {
+    let snapshots = hub.snapshots().await;
+    let service = Health {
+        snapshots: snapshots.clone(),
+        watchers: Arc::new(Semaphore::new(MAX_WATCHERS)),
+    };
+    // This one speaks of the agent, not of the node.
+    let (reporter, standard_health) = tonic_health::server::health_reporter();
+    reporter.set_serving::<HealthServer<Health>>().await;
+    let routes =
+        Routes::new(HealthServer::new(service).max_decoding_message_size(MAX_REQUEST_BYTES))
+            .add_service(operator::service(hub.clone()))
+            .add_service(internal::service(hub.clone(), snapshots))
+            .add_service(standard_health.max_decoding_message_size(MAX_REQUEST_BYTES));
+    let routes = with_reflection(
+        routes,
+        &[v1::DESCRIPTORS, tonic_health::pb::FILE_DESCRIPTOR_SET],
+    )?;
+    socket
+        .serve(routes.into_axum_router().merge(metrics::router(&hub)))
+        .await
+}
+
+/// Adds both versions of reflection, since clients are split between them.
+pub fn with_reflection(routes: Routes, descriptors: &[&'static [u8]]) -> anyhow::Result<Routes> {
+    let builder = || {
+        let sets = descriptors.iter();
+        sets.fold(Reflection::configure(), |builder, set| {
+            builder.register_encoded_file_descriptor_set(set)
+        })
+    };
+    Ok(routes
+        .add_service(
+            builder()
+                .build_v1()?
+                .max_decoding_message_size(MAX_REQUEST_BYTES),
+        )
+        .add_service(
+            builder()
+                .build_v1alpha()?
+                .max_decoding_message_size(MAX_REQUEST_BYTES),
+        ))
+}
+
+struct Health {
+    snapshots: Snapshots,
+    watchers: Arc<Semaphore>,
+}
+
+#[tonic::async_trait]
+impl v1::health_server::Health for Health {
+    type WatchStream = BoxStream<'static, tonic::Result<v1::Status>>;
+
+    async fn get(&self, _: Request<v1::GetRequest>) -> tonic::Result<Response<v1::Status>> {
+        Ok(Response::new(encode(&self.snapshots.latest().status)))
+    }
+
+    async fn watch(
+        &self,
+        _: Request<v1::WatchRequest>,
+    ) -> tonic::Result<Response<Self::WatchStream>> {
+        let seat = Arc::clone(&self.watchers)
+            .try_acquire_owned()
+            .map_err(|_| {
+                tonic::Status::resource_exhausted(format!(
+                    "the limit of {MAX_WATCHERS} watchers is reached"
+                ))
+            })?;
+        let start = (self.snapshots.clone(), None, seat);
+        let changes = stream::unfold(start, |(mut snapshots, last, seat)| async move {
+            loop {
+                let status = Some(encode(&snapshots.next().await.status));
+                if status != last {
+                    return Some((Ok(status.clone()?), (snapshots, status, seat)));
+                }
+            }
+        });
+        Ok(Response::new(changes.boxed()))
+    }
+}
+
+fn encode(status: &Status) -> v1::Status {
+    let conditions = status.conditions.iter().map(|condition| v1::Condition {
+        r#type: condition.kind.as_str().into(),
+        status: condition.status.as_str().into(),
+        reason: condition.reason.as_str().into(),
+        message: condition.message.clone(),
+        last_transition_time: Some(timestamp(condition.last_transition_time)),
+    });
+    let alerts = status.alerts.iter().map(|alert| v1::Alert {
+        id: alert.id.as_str().into(),
+        target: alert.target.as_str().into(),
+        severity: alert.severity.as_str().into(),
+        action: alert.action.as_str().into(),
+        since: Some(timestamp(alert.since)),
+        message: alert.message.clone(),
+        classifications: alert
+            .classifications
+            .iter()
+            .map(|name| name.as_str().into())
+            .collect(),
+        tenant_message: alert.tenant_message.clone().unwrap_or_default(),
+    });
+    let devices = status.devices.iter().map(|device| v1::Device {
+        id: device.id.as_str().into(),
+        interfaces: device
+            .interfaces
+            .iter()
+            .map(|name| name.as_str().into())
+            .collect(),
+        health: device.health.as_str().into(),
+        offered: device.offered,
+    });
+    let sensors = status.sensors.iter().map(|sensor| v1::Sensor {
+        name: sensor.name.as_str().into(),
+        state: sensor.state.as_str().into(),
+        detail: sensor.detail.clone(),
+    });
+    v1::Status {
+        state: status.state.as_str().into(),
+        conditions: conditions.collect(),
+        alerts: alerts.collect(),
+        devices: devices.collect(),
+        sensors: sensors.collect(),
+        mode: status.mode.as_str().into(),
+        silenced_until: status.silenced_until.map(timestamp),
+    }
+}

@@ -1,0 +1,75 @@
+//! What only the command line asks for: the full status, the event stream and explanations.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::stream::{BoxStream, StreamExt};
+use node_health_core::time::Span;
+use serde::Serialize;
+use tokio::sync::Semaphore;
+use tonic::{Request, Response, Status};
+
+use super::server::MAX_REQUEST_BYTES;
+use crate::{
+    hub::{Handle, Snapshots},
+    proto::internal::{
+        EventsRequest, Json, Nothing,
+        cli_server::{Cli, CliServer},
+    },
+    recorder::{self, explain},
+};
+
+const MAX_EVENT_READERS: usize = 8;
+
+pub struct Service {
+    hub: Handle,
+    snapshots: Snapshots,
+    readers: Arc<Semaphore>,
+}
+
+pub fn service(hub: Handle, snapshots: Snapshots) -> CliServer<Service> {
+    let readers = Arc::new(Semaphore::new(MAX_EVENT_READERS));
+    CliServer::new(Service {
+        hub,
+        snapshots,
+        readers,
+    })
+    .max_decoding_message_size(MAX_REQUEST_BYTES)
+}
+
+#[tonic::async_trait]
+impl Cli for Service {
+    type EventsStream = BoxStream<'static, tonic::Result<Json>>;
+
+    async fn status(&self, _: Request<Nothing>) -> tonic::Result<Response<Json>> {
+        json(&self.snapshots.latest().status).map(Response::new)
+    }
+
+    async fn events(
+        &self,
+        request: Request<EventsRequest>,
+    ) -> tonic::Result<Response<Self::EventsStream>> {
+        let seat = Arc::clone(&self.readers).try_acquire_owned().map_err(|_| {
+            Status::resource_exhausted(format!(
+                "the limit of {MAX_EVENT_READERS} event readers is reached"
+            ))
+        })?;
+        let since = Span(Duration::from_millis(request.into_inner().since_millis));
+        let lines = recorder::follow(self.hub.clone(), since)
+            .await
+            .map(move |line| {
+                let _held = &seat;
+                json(&line)
+            });
+        Ok(Response::new(lines.boxed()))
+    }
+
+    async fn explain(&self, _: Request<Nothing>) -> tonic::Result<Response<Json>> {
+        json(&explain::report(&self.hub).await).map(Response::new)
+    }
+}
+
+fn json(value: &impl Serialize) -> tonic::Result<Json> {
+    serde_json::to_vec(value)
+        .map(|json| Json { json })
+        .map_err(|error| Status::internal(error.to_string()))
+}

@@ -1,0 +1,13 @@
+//! The ways out for a verdict, but for the Node: see [`crate::kubernetes`].
+
+pub mod amd;
+pub mod device_plugin;
+pub mod grpc;
+pub mod http;
+mod internal;
+pub mod log;
+pub mod metrics;
+mod operator;
+pub mod server;
+pub mod socket;
+pub mod tenant;

@@ -1,0 +1,92 @@
+//! The `Operator` service: raising and clearing alerts, and silence.
+
+use jiff::Timestamp;
+use node_health_core::{
+    alerts::Severity,
+    operator::{Command, OperatorAlert, Refusal},
+};
+use tonic::{Request, Response, Status};
+
+use super::server::MAX_REQUEST_BYTES;
+use crate::{
+    hub::Handle,
+    proto::v1::{
+        ClearAlertRequest, OperatorReply, RaiseAlertRequest, SilenceRequest,
+        operator_server::{Operator, OperatorServer},
+    },
+};
+
+type Answer = tonic::Result<Response<OperatorReply>>;
+
+pub struct Service(Handle);
+
+pub fn service(hub: Handle) -> OperatorServer<Service> {
+    OperatorServer::new(Service(hub)).max_decoding_message_size(MAX_REQUEST_BYTES)
+}
+
+#[tonic::async_trait]
+impl Operator for Service {
+    async fn raise_alert(&self, request: Request<RaiseAlertRequest>) -> Answer {
+        let RaiseAlertRequest {
+            id,
+            severity,
+            message,
+            tenant_message,
+            until,
+        } = request.into_inner();
+        let severity = given(severity).map_or(Ok(Severity::Critical), |word| word.parse());
+        self.obey(Command::Raise(OperatorAlert {
+            id: id.into(),
+            severity: severity.map_err(Status::invalid_argument)?,
+            message: given(message),
+            tenant_message: given(tenant_message),
+            until: until.map(time).transpose()?,
+        }))
+        .await
+    }
+
+    async fn clear_alert(&self, request: Request<ClearAlertRequest>) -> Answer {
+        let ClearAlertRequest { id, target } = request.into_inner();
+        self.obey(Command::Clear {
+            id: id.into(),
+            target: given(target).map(Into::into),
+        })
+        .await
+    }
+
+    async fn silence(&self, request: Request<SilenceRequest>) -> Answer {
+        self.obey(Command::Silence {
+            until: time(request.into_inner().until.unwrap_or_default())?,
+        })
+        .await
+    }
+}
+
+impl Service {
+    async fn obey(&self, command: Command) -> Answer {
+        match self.0.command(command).await {
+            (Err(refusal), _) => Err(match refusal {
+                Refusal::Invalid(why) => Status::invalid_argument(why),
+                Refusal::NotFound(why) => Status::not_found(why),
+                Refusal::TooMany => Status::resource_exhausted(refusal.to_string()),
+            }),
+            (Ok(done), Err(why)) => Err(Status::data_loss(format!(
+                "{}, but a restart would undo that: {why}",
+                done.message
+            ))),
+            (Ok(done), Ok(())) => Ok(Response::new(OperatorReply {
+                message: done.message,
+                still_present: done.still_present,
+            })),
+        }
+    }
+}
+
+fn given(text: String) -> Option<String> {
+    Some(text).filter(|text| !text.is_empty())
+}
+
+fn time(time: prost_types::Timestamp) -> tonic::Result<Timestamp> {
+    Timestamp::new(time.seconds, time.nanos)
+        .map_err(|_| Status::invalid_argument("`until` is out of range"))
+}

@@ -1,0 +1,98 @@
+//! Unix sockets that only our own user can reach, and that never displace a live one.
+
+use std::{
+    fs, io,
+    os::unix::{
+        fs::{FileTypeExt, MetadataExt},
+        net::UnixListener,
+    },
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use axum::Router;
+use rustix::{
+    fs::{Mode, fchmod},
+    io::Errno,
+    net::{
+        AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, connect, listen, socket_with,
+    },
+};
+
+use super::server;
+
+/// Its file goes when it is dropped.
+pub struct Socket {
+    listener: UnixListener,
+    path: PathBuf,
+    inode: u64,
+}
+
+impl Socket {
+    pub fn bind(path: &Path) -> anyhow::Result<Self> {
+        let shown = path.display();
+        let address = SocketAddrUnix::new(path).map_err(|_| {
+            anyhow!("{shown} is too long for a socket; choose a path under 108 bytes")
+        })?;
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let open = || socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None);
+        let failed = |error: io::Error| match error.kind() {
+            io::ErrorKind::PermissionDenied => {
+                anyhow!("no permission to create {shown}; run as root, or choose another path")
+            }
+            _ => anyhow!("cannot create {shown}: {error}; choose another path"),
+        };
+        if let Ok(file) = fs::symlink_metadata(path) {
+            ensure!(
+                file.file_type().is_socket(),
+                "{shown} exists and is no socket; choose another path"
+            );
+            match connect(open()?, &address) {
+                Err(Errno::CONNREFUSED) => fs::remove_file(path).map_err(failed)?,
+                Err(Errno::ACCESS) => return Err(failed(Errno::ACCESS.into())),
+                _ => {
+                    bail!("{shown} is in use by another program; stop that, or choose another path")
+                }
+            }
+        }
+        let create = || {
+            path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            let socket = open()?;
+            // The file takes the socket's mode, so it is never open to others, even for a moment.
+            fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
+            bind(&socket, &address)?;
+            listen(&socket, 128)?;
+            Ok(Self {
+                listener: socket.into(),
+                path: path.to_owned(),
+                inode: fs::metadata(path)?.ino(),
+            })
+        };
+        create().map_err(failed)
+    }
+
+    /// False once someone has removed or replaced its file.
+    pub fn is_in_place(&self) -> bool {
+        fs::symlink_metadata(&self.path).is_ok_and(|file| file.ino() == self.inode)
+    }
+
+    /// Serves until it is dropped, which ends the connections too.
+    pub async fn serve(&self, router: Router) -> anyhow::Result<()> {
+        let listener = self
+            .listener
+            .try_clone()
+            .and_then(tokio::net::UnixListener::from_std);
+        let listener =
+            listener.with_context(|| format!("cannot listen on {}", self.path.display()))?;
+        server::serve(|| async { Ok(listener.accept().await?.0) }, router).await;
+        Ok(())
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        if self.is_in_place() {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}

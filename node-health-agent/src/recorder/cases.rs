@@ -1,0 +1,182 @@
+//! The evidence behind each alert, which is stored beside the state.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use node_health_core::{
+    alerts::{Alert, AlertKind},
+    config::Config,
+    facts::{Fact, Observation, hardware::HardwareFact, link::LinkFact},
+    ids::Target,
+    text,
+    time::{BootTime, Moment},
+};
+use serde::{Deserialize, Serialize, Serializer};
+
+/// Cases of standing alerts. An alert past it is explained from the recorder's memory alone.
+const MAX_OPEN: usize = 128;
+
+/// Cases of cleared alerts: the latest for each id and target, and so many in all.
+const MAX_CLOSED: usize = 32;
+
+const MAX_LINE_BYTES: usize = 400;
+
+/// One line of a timeline.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    pub time: Timestamp,
+    pub text: String,
+}
+
+/// An entry that is put into words only when someone reads it, which is off the hot path.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "Entry")]
+pub enum Evidence {
+    Live(Arc<Observation>),
+    Worded(BootTime, Entry),
+}
+
+impl Evidence {
+    pub(super) fn new(observation: &Arc<Observation>, target: &Target) -> Self {
+        let Moment { boot, wall: time } = observation.at;
+        // Of a whole inventory, only a line is worth keeping.
+        let text = match &observation.fact {
+            Fact::Link(LinkFact::Survey(survey)) => survey.describe(target),
+            Fact::Hardware(HardwareFact::Topology(_)) => observation.fact.summary().text,
+            _ => return Self::Live(Arc::clone(observation)),
+        };
+        Self::Worded(
+            boot,
+            Entry {
+                time,
+                text: text::clean(&text, MAX_LINE_BYTES),
+            },
+        )
+    }
+
+    pub(super) fn boot(&self) -> BootTime {
+        match self {
+            Self::Live(observation) => observation.at.boot,
+            Self::Worded(boot, _) => *boot,
+        }
+    }
+
+    pub(super) fn time(&self) -> Timestamp {
+        match self {
+            Self::Live(observation) => observation.at.wall,
+            Self::Worded(_, entry) => entry.time,
+        }
+    }
+
+    pub fn entry(&self) -> Entry {
+        match self {
+            Self::Worded(_, entry) => entry.clone(),
+            Self::Live(observation) => {
+                let summary = observation.fact.summary();
+                let who = summary
+                    .pod
+                    .as_deref()
+                    .or(summary.device.as_deref())
+                    .unwrap_or(summary.kind);
+                let text = text::clean(&format!("{who}: {}", summary.text), MAX_LINE_BYTES);
+                Entry {
+                    time: observation.at.wall,
+                    text,
+                }
+            }
+        }
+    }
+}
+
+impl From<Entry> for Evidence {
+    fn from(entry: Entry) -> Self {
+        Self::Worded(BootTime::default(), entry)
+    }
+}
+
+impl Serialize for Evidence {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.entry().serialize(serializer)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Case {
+    pub alert: Alert,
+    /// The rule that it met, with the thresholds of that time. An operator's alert has none.
+    pub rule: Option<String>,
+    pub cleared_at: Option<Timestamp>,
+    pub timeline: Vec<Evidence>,
+}
+
+impl Case {
+    pub fn new(alert: &Alert, timeline: Vec<Evidence>, config: &Config) -> Self {
+        let rule = AlertKind::find(&alert.id).map(|kind| kind.fill(kind.fires, config));
+        Self {
+            alert: alert.clone(),
+            rule,
+            cleared_at: None,
+            timeline,
+        }
+    }
+
+    pub fn is_of(&self, alert: &Alert) -> bool {
+        (&self.alert.id, &self.alert.target) == (&alert.id, &alert.target)
+    }
+}
+
+/// Oldest first.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cases {
+    pub open: Vec<Arc<Case>>,
+    pub closed: Vec<Arc<Case>>,
+}
+
+impl Cases {
+    pub(super) fn open(
+        &mut self,
+        alert: &Alert,
+        timeline: Vec<Evidence>,
+        config: &Config,
+    ) -> Arc<Case> {
+        let mut case = Case::new(alert, timeline, config);
+        let slot = self.open.iter().position(|case| case.is_of(alert));
+        // An alert that changes its severity after a restart keeps what first raised it.
+        if let Some(before) = slot
+            .map(|slot| &self.open[slot])
+            .filter(|case| case.alert.since == alert.since)
+        {
+            let first = case.timeline.first().map(Evidence::time);
+            let older = before
+                .timeline
+                .iter()
+                .filter(|old| first.is_none_or(|first| old.time() < first));
+            let older: Vec<_> = older.take(super::TRAIL_LENGTH).cloned().collect();
+            case.timeline.splice(..0, older);
+        }
+        let case = Arc::new(case);
+        match slot {
+            Some(slot) => self.open[slot] = Arc::clone(&case),
+            None if self.open.len() < MAX_OPEN => self.open.push(Arc::clone(&case)),
+            None => {}
+        }
+        case
+    }
+
+    pub(super) fn close(&mut self, alert: &Alert, now: Timestamp) {
+        let Some(slot) = self.open.iter().position(|case| case.is_of(alert)) else {
+            return;
+        };
+        let case = Arc::unwrap_or_clone(self.open.remove(slot));
+        self.closed.retain(|case| !case.is_of(alert));
+        if self.closed.len() >= MAX_CLOSED {
+            self.closed.remove(0);
+        }
+        self.closed.push(Arc::new(Case {
+            cleared_at: Some(now),
+            ..case
+        }));
+    }
+}

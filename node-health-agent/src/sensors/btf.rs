@@ -1,0 +1,166 @@
+//! Finds struct members in the running kernel's BTF, so that one object serves every kernel.
+//!
+//! Rust emits no CO-RE relocations, and aya does not expose offsets. The crates that do either
+//! build the whole type graph, which takes tens of MiB, or have a licence unfit for a static
+//! binary. This keeps one index entry for each type.
+
+use std::fs;
+
+use anyhow::{Context, ensure};
+
+pub const PATH: &str = "/sys/kernel/btf/vmlinux";
+
+const MAGIC: u16 = 0xeb9f;
+const STRUCT: u32 = 4;
+const UNION: u32 = 5;
+/// Typedef, volatile, const, restrict and type tag: each only wraps another type.
+const WRAPPERS: [u32; 5] = [8, 9, 10, 11, 18];
+/// Deeper than any nesting of anonymous members in the kernel.
+const MAX_DEPTH: u32 = 16;
+
+pub struct Btf {
+    bytes: Vec<u8>,
+    strings: usize,
+    /// Where the record of type `n + 1` starts.
+    types: Vec<usize>,
+}
+
+impl Btf {
+    pub fn of_kernel() -> anyhow::Result<Self> {
+        let bytes = fs::read(PATH).with_context(|| {
+            format!(
+                "cannot read {PATH}; use a kernel built with CONFIG_DEBUG_INFO_BTF, and mount /sys"
+            )
+        })?;
+        Self::parse(bytes).with_context(|| format!("{PATH} is not BTF that this version can read"))
+    }
+
+    fn parse(bytes: Vec<u8>) -> Option<Self> {
+        let mut btf = Self {
+            bytes,
+            strings: 0,
+            types: Vec::new(),
+        };
+        btf.bytes.starts_with(&MAGIC.to_ne_bytes()).then_some(())?;
+        let header = btf.size(4)?;
+        let mut at = header + btf.size(8)?;
+        let end = at + btf.size(12)?;
+        btf.strings = header + btf.size(16)?;
+        while at < end {
+            btf.types.push(at);
+            let (kind, count) = btf.info(at)?;
+            at += 12
+                + match kind {
+                    2 | 7..=12 | 16 | 18 => 0,
+                    1 | 14 | 17 => 4,
+                    3 => 12,
+                    6 | 13 => 8 * count,
+                    STRUCT | UNION | 15 | 19 => 12 * count,
+                    _ => return None,
+                };
+        }
+        Some(btf)
+    }
+
+    /// The byte offset of a member, given as `mm_struct.env_start` or `net_device.dev.parent`.
+    pub fn offset(&self, path: &str) -> anyhow::Result<u32> {
+        let mut names = path.split('.');
+        let outer = names.next().unwrap_or_default();
+        let is_outer = |at: &usize| {
+            self.info(*at).is_some_and(|(kind, _)| kind == STRUCT) && self.is_named(*at, outer)
+        };
+        let walk = |start| {
+            names.clone().try_fold((0, start), |(bits, at), name| {
+                let (offset, member) = self.member(at, name, MAX_DEPTH)?;
+                Some((u32::checked_add(bits, offset)?, member))
+            })
+        };
+        let found = self.types.iter().copied().filter(is_outer).find_map(walk);
+        let (bits, _) = found.with_context(|| format!("this kernel has no {path}"))?;
+        ensure!(bits % 8 == 0, "{path} is a bit field in this kernel");
+        Ok(bits / 8)
+    }
+
+    /// A member's offset in bits, and its type.
+    fn member(&self, at: usize, name: &str, depth: u32) -> Option<(u32, usize)> {
+        let (kind, count) = self.info(at)?;
+        let depth = depth.checked_sub(1)?;
+        if WRAPPERS.contains(&kind) {
+            return self.member(self.type_at(at + 8)?, name, depth);
+        }
+        let members = (0..count).filter(|_| kind == STRUCT || kind == UNION);
+        members
+            .map(|index| at + 12 + 12 * index)
+            .find_map(|member| {
+                // The top byte may hold a bit field's size.
+                let (offset, own) = (
+                    self.word(member + 8)? & 0x00ff_ffff,
+                    self.type_at(member + 4)?,
+                );
+                if self.is_named(member, name) {
+                    return Some((offset, own));
+                }
+                let anonymous = self.is_named(member, "").then_some(own)?;
+                self.member(anonymous, name, depth)
+                    .map(|(inner, own)| (offset + inner, own))
+            })
+    }
+
+    fn type_at(&self, at: usize) -> Option<usize> {
+        self.types.get(self.size(at)?.checked_sub(1)?).copied()
+    }
+
+    /// A type's kind, and how many members it has.
+    fn info(&self, at: usize) -> Option<(u32, usize)> {
+        self.word(at + 4)
+            .map(|info| ((info >> 24) & 0x7f, (info & 0x00ff_ffff) as usize))
+    }
+
+    fn is_named(&self, at: usize, name: &str) -> bool {
+        let text = self
+            .size(at)
+            .and_then(|offset| self.bytes.get(self.strings + offset..));
+        text.and_then(|text| text.strip_prefix(name.as_bytes())?.first()) == Some(&0)
+    }
+
+    fn size(&self, at: usize) -> Option<usize> {
+        self.word(at).map(|word| word as usize)
+    }
+
+    fn word(&self, at: usize) -> Option<u32> {
+        self.bytes
+            .get(at..)?
+            .first_chunk()
+            .copied()
+            .map(u32::from_ne_bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn members_are_found_in_the_running_kernel() {
+        let btf = Btf::of_kernel().unwrap();
+        assert_eq!(btf.offset("list_head.prev").unwrap(), 8);
+        assert_eq!(btf.offset("iphdr.daddr").unwrap(), 16);
+        assert_eq!(btf.offset("sockaddr_in.sin_addr.s_addr").unwrap(), 4);
+        let start = btf.offset("mm_struct.env_start").unwrap();
+        assert_eq!(btf.offset("mm_struct.env_end").unwrap(), start + 8);
+        let error = btf.offset("mm_struct.env").unwrap_err();
+        assert_eq!(error.to_string(), "this kernel has no mm_struct.env");
+    }
+
+    #[test]
+    fn damaged_btf_does_not_panic() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let real = fs::read(PATH).unwrap();
+        for _ in 0..200 {
+            let mut bytes = real[..4096].to_vec();
+            bytes[12..16].copy_from_slice(&random.u32(..5000).to_ne_bytes());
+            bytes[random.usize(..4096)] = random.u8(..);
+            assert!(Btf::parse(bytes).is_none_or(|btf| btf.offset("no_such.member").is_err()));
+        }
+    }
+}

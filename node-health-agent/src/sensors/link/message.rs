@@ -1,0 +1,119 @@
+//! Reads rtnetlink's link messages, and the link probe's records of them.
+
+use std::{ffi::OsString, os::unix::ffi::OsStringExt};
+
+use node_health_common::link::{LinkRecord, NAME_LEN};
+use node_health_core::{
+    facts::link::{LinkAddress, LinkFact, LinkState},
+    text,
+};
+
+use crate::sensors::netlink::{attributes, number};
+
+/// The size of `ifinfomsg`.
+pub const HEADER: usize = 16;
+
+const IFLA_CARRIER_DOWN_COUNT: u16 = 48;
+
+/// One link message, as the probe would have sent it and with what a survey needs besides.
+#[derive(Debug)]
+pub struct Message {
+    pub record: LinkRecord,
+    /// `None` for hardware, and for loopback.
+    pub kind: Option<String>,
+    /// It is stacked on another interface, as a VLAN or an IPoIB partition is.
+    pub stacked: bool,
+}
+
+impl Message {
+    /// `None` for anything but a full description of a link.
+    pub fn parse(kind: u16, payload: &[u8]) -> Option<Self> {
+        let (header, rest) = payload.split_at_checked(HEADER)?;
+        if header[0] != 0 || ![libc::RTM_NEWLINK, libc::RTM_DELLINK].contains(&kind) {
+            return None;
+        }
+        let find = |bytes, wanted| {
+            attributes(bytes)
+                .find(|(kind, _)| *kind == wanted)
+                .map(|found| found.1)
+        };
+        let value = |wanted| find(rest, wanted).and_then(number);
+        let flag = |on: bool, flag: u32| if on { flag } else { 0 };
+        let mut name = [0; NAME_LEN];
+        name.iter_mut()
+            .zip(find(rest, libc::IFLA_IFNAME)?)
+            .for_each(|(to, from)| *to = *from);
+        let index = number(&header[4..])?;
+        let record = LinkRecord {
+            time: 0,
+            index,
+            flags: flag(
+                number(&header[8..])? & libc::IFF_UP as u32 != 0,
+                LinkRecord::ADMIN_UP,
+            ) | flag(
+                *find(rest, libc::IFLA_CARRIER)?.first()? != 0,
+                LinkRecord::CARRIER,
+            ) | flag(kind == libc::RTM_DELLINK, LinkRecord::DELETED)
+                | flag(value(libc::IFLA_NEW_NETNSID).is_some(), LinkRecord::MOVED),
+            mtu: value(libc::IFLA_MTU).unwrap_or(0),
+            master: value(libc::IFLA_MASTER).unwrap_or(0),
+            carrier_losses: value(IFLA_CARRIER_DOWN_COUNT).unwrap_or(0),
+            new_namespace: value(libc::IFLA_NEW_NETNSID).unwrap_or(0).cast_signed(),
+            new_index: value(libc::IFLA_NEW_IFINDEX).unwrap_or(0),
+            reserved: 0,
+            name,
+        };
+        let info = find(rest, libc::IFLA_LINKINFO);
+        Some(Self {
+            record,
+            kind: info
+                .and_then(|info| find(info, libc::IFLA_INFO_KIND))
+                .map(text::from_kernel),
+            stacked: value(libc::IFLA_LINK).is_some_and(|below| below != index),
+        })
+    }
+
+    /// Its name in sysfs, which need not be text.
+    pub fn raw_name(&self) -> OsString {
+        OsString::from_vec(
+            self.record
+                .name
+                .iter()
+                .copied()
+                .take_while(|byte| *byte != 0)
+                .collect(),
+        )
+    }
+}
+
+pub fn state(record: &LinkRecord, namespace: Option<i32>) -> LinkState {
+    LinkState {
+        address: LinkAddress {
+            namespace,
+            index: record.index,
+        },
+        name: text::from_kernel(&record.name).into(),
+        admin_up: record.flags & LinkRecord::ADMIN_UP != 0,
+        carrier: record.flags & LinkRecord::CARRIER != 0,
+        mtu: record.mtu,
+        master: Some(record.master).filter(|master| *master != 0),
+        carrier_losses: record.carrier_losses,
+    }
+}
+
+pub fn fact(record: &LinkRecord, namespace: Option<i32>) -> LinkFact {
+    let state = state(record, namespace);
+    if record.flags & LinkRecord::DELETED == 0 {
+        return LinkFact::State(state);
+    }
+    let to = LinkAddress {
+        namespace: Some(record.new_namespace),
+        index: record.new_index,
+    };
+    let moved_to = (record.flags & LinkRecord::MOVED != 0).then_some(to);
+    LinkFact::Gone {
+        address: state.address,
+        name: state.name,
+        moved_to,
+    }
+}
