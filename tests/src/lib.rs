@@ -8,6 +8,9 @@ pub mod api_server;
 pub mod grpc;
 pub mod guest;
 pub mod lab;
+pub mod node;
+#[path = "../../xtask/src/oci.rs"]
+pub mod oci;
 pub mod process;
 pub mod status;
 pub mod tools;

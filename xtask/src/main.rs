@@ -2,6 +2,8 @@
 
 mod build;
 mod ebpf;
+mod image;
+mod oci;
 mod packages;
 mod setup;
 mod shell;
@@ -39,6 +41,8 @@ enum Task {
     Setup,
     /// Run rustfmt and clippy on all code, with warnings denied
     Lint,
+    /// Write the container image as an OCI archive
+    Image(image::Args),
     /// Build the eBPF probes into node-health-agent/probes
     BuildEbpf {
         /// Probes to build [default: all]
@@ -59,6 +63,7 @@ fn dispatch() -> Result<()> {
         Task::Test { filter, kernel } => tasks::test(filter.as_deref(), kernel.as_deref()),
         Task::Setup => setup::for_tests(false),
         Task::Lint => tasks::lint(),
+        Task::Image(args) => image::write(args),
         Task::BuildEbpf { names, check } => ebpf::build(&names, check),
     }
 }

@@ -163,7 +163,7 @@ impl Guest {
     }
 
     /// Shows a script's output if the test is failing.
-    fn post_mortem(&self, name: &str, script: &str) {
+    pub(crate) fn post_mortem(&self, name: &str, script: &str) {
         show_if_panicking(name, || match self.try_sh(script, POST_MORTEM_LIMIT) {
             Ok(output) => output.stdout,
             Err(error) => format!("{error:#}"),
