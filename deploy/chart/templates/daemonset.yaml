@@ -1,0 +1,221 @@
+{{- $metrics := .Values.metrics }}
+{{- if and $metrics.clientCaSecret (not $metrics.tlsSecret) }}
+{{- fail "metrics.clientCaSecret needs metrics.tlsSecret" }}
+{{- end }}
+{{- $secrets := dict "tls-cert" $metrics.tlsSecret "tls-client-ca" $metrics.clientCaSecret "bearer-token" $metrics.tokenSecret }}
+{{- $listen := printf (ternary "[%s]:%d" "%s:%d" (contains ":" $metrics.address)) $metrics.address (int $metrics.port) }}
+{{- $probe := dict "port" "metrics" "scheme" (ternary "HTTP" "HTTPS" (empty $metrics.tlsSecret)) }}
+{{- $_ := set $probe "host" (get (dict "0.0.0.0" "127.0.0.1" "::" "::1") $metrics.address | default $metrics.address) }}
+{{- range $name, $pool := include "node-health.pools" . | fromJson }}
+{{- $devicePlugin := dig "devicePlugin" "resources" list $pool.config }}
+{{- $amdSocket := dig "amd" "socket" "" $pool.config }}
+{{- with $ }}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ $pool.object }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "node-health.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "node-health.selector" . | nindent 6 }}
+      app.kubernetes.io/component: agent
+      node-health/pool: {{ $name | quote }}
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: {{ .Values.maxUnavailable }}
+  template:
+    metadata:
+      labels:
+        {{- include "node-health.labels" . | nindent 8 }}
+        app.kubernetes.io/component: agent
+        node-health/pool: {{ $name | quote }}
+        {{- with .Values.podLabels }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      {{- with .Values.podAnnotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ include "node-health.name" . }}
+      priorityClassName: {{ .Values.priorityClassName | quote }}
+      hostNetwork: true
+      hostPID: true
+      # The node's resolver: the cluster's needs the pod network.
+      dnsPolicy: Default
+      enableServiceLinks: false
+      {{- with .Values.image.pullSecrets }}
+      imagePullSecrets:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      nodeSelector:
+        {{- toYaml .Values.nodeSelector | nindent 8 }}
+      tolerations:
+        {{- toYaml .Values.tolerations | nindent 8 }}
+      {{- if $pool.values }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - key: {{ .Values.poolLabel | quote }}
+                    operator: {{ $pool.operator }}
+                    values: {{ toJson $pool.values }}
+      {{- end }}
+      securityContext:
+        runAsUser: 0
+        # Under SELinux, the type that may use the host's folders.
+        seLinuxOptions:
+          type: spc_t
+      {{- if .Values.hostBinary.enabled }}
+      initContainers:
+        - name: install
+          {{- include "node-health.image" . | nindent 10 }}
+          args: [install, /host-binary]
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - name: host-binary
+              mountPath: /host-binary
+      {{- end }}
+      containers:
+        - name: agent
+          {{- include "node-health.image" . | nindent 10 }}
+          args:
+            - run
+            - --config=/etc/node-health/config.yaml
+            - {{ printf "--listen=%s" $listen | quote }}
+            {{- range $flag, $secret := $secrets }}
+            {{- if $secret }}
+            - --{{ $flag }}=/etc/node-health-{{ $flag }}
+            {{- end }}
+            {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            {{- if .Values.apiServer.host }}
+            {{- include "node-health.apiServerEnv" .Values.apiServer | nindent 12 }}
+            {{- end }}
+          ports:
+            - name: metrics
+              containerPort: {{ $metrics.port }}
+              hostPort: {{ $metrics.port }}
+          # Patient, since a node in trouble is often a slow one.
+          livenessProbe:
+            httpGet:
+              path: /healthz
+              {{- toYaml $probe | nindent 14 }}
+            periodSeconds: 30
+            timeoutSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            httpGet:
+              path: /readyz
+              {{- toYaml $probe | nindent 14 }}
+            periodSeconds: 10
+            timeoutSeconds: 10
+          securityContext:
+            readOnlyRootFilesystem: true
+            {{- if .Values.privileged }}
+            privileged: true
+            {{- else }}
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+              add: {{ toJson .Values.capabilities }}
+            {{- if semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}
+            # The runtime's default profile hides /proc/1/ns.
+            appArmorProfile:
+              type: Unconfined
+            {{- end }}
+            {{- end }}
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - name: config
+              mountPath: /etc/node-health
+              readOnly: true
+            - name: state
+              mountPath: /var/lib/node-health
+            - name: socket
+              mountPath: /run/node-health
+            - name: tracefs
+              mountPath: /sys/kernel/tracing
+              readOnly: true
+            {{- if $devicePlugin }}
+            - name: device-plugins
+              mountPath: /var/lib/kubelet/device-plugins
+            {{- end }}
+            {{- if $amdSocket }}
+            - name: amd
+              mountPath: {{ dir $amdSocket | quote }}
+            {{- end }}
+            {{- range $flag, $secret := $secrets }}
+            {{- if $secret }}
+            - name: {{ $flag }}
+              mountPath: /etc/node-health-{{ $flag }}
+              readOnly: true
+            {{- end }}
+            {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+      volumes:
+        - name: config
+          configMap:
+            name: {{ $pool.object }}
+        - name: state
+          hostPath:
+            path: /var/lib/node-health
+            type: DirectoryOrCreate
+        - name: socket
+          hostPath:
+            path: /run/node-health
+            type: DirectoryOrCreate
+        - name: tracefs
+          hostPath:
+            path: /sys/kernel/tracing
+        {{- if $devicePlugin }}
+        - name: device-plugins
+          hostPath:
+            path: {{ printf "%s/device-plugins" .Values.kubeletFolder | clean | quote }}
+            type: Directory
+        {{- end }}
+        {{- if $amdSocket }}
+        - name: amd
+          hostPath:
+            path: {{ dir $amdSocket | quote }}
+            type: DirectoryOrCreate
+        {{- end }}
+        {{- if .Values.hostBinary.enabled }}
+        - name: host-binary
+          hostPath:
+            path: {{ .Values.hostBinary.folder | quote }}
+            type: DirectoryOrCreate
+        {{- end }}
+        {{- range $flag, $secret := $secrets }}
+        {{- if $secret }}
+        - name: {{ $flag }}
+          secret:
+            secretName: {{ $secret | quote }}
+        {{- end }}
+        {{- end }}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,58 @@
+{{- define "node-health.monitoringMetadata" -}}
+{{- $root := first . -}}
+name: {{ include "node-health.name" $root }}{{ index . 1 }}
+namespace: {{ $root.Release.Namespace | quote }}
+labels:
+  {{- merge (dict) (last .) (include "node-health.labels" $root | fromYaml) | toYaml | nindent 2 }}
+{{- end }}
+
+{{- define "node-health.endpoint" -}}
+port: metrics
+scheme: {{ ternary "http" "https" (empty .tlsSecret) }}
+{{- with .tokenSecret }}
+authorization:
+  credentials:
+    name: {{ . | quote }}
+    key: token
+{{- end }}
+{{- /* The rules and the dashboard go by job and instance, and a new pod should continue the series. */}}
+relabelings:
+  - {action: replace, targetLabel: job, replacement: node-health}
+  - {action: replace, targetLabel: instance, sourceLabels: [__meta_kubernetes_pod_node_name]}
+  - {action: replace, targetLabel: node, sourceLabels: [__meta_kubernetes_pod_node_name]}
+  - {action: labeldrop, regex: pod}
+{{- end }}
+
+{{- $metrics := .Values.metrics }}
+{{- if $metrics.podMonitor.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  {{- include "node-health.monitoringMetadata" (list . "" $metrics.podMonitor.labels) | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "node-health.selector" . | nindent 6 }}
+      app.kubernetes.io/component: agent
+  podMetricsEndpoints:
+    {{- mergeOverwrite (include "node-health.endpoint" $metrics | fromYaml) $metrics.podMonitor.endpoint | list | toYaml | nindent 4 }}
+{{- end }}
+{{- if $metrics.rules.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "node-health.monitoringMetadata" (list . "" $metrics.rules.labels) | nindent 2 }}
+spec:
+  {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+{{- end }}
+{{- if $metrics.dashboard.enabled }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "node-health.monitoringMetadata" (list . ".dashboard" $metrics.dashboard.labels) | nindent 2 }}
+data:
+  node-health.json: {{ .Files.Get "files/dashboard.json" | quote }}
+{{- end }}

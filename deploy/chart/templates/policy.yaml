@@ -1,0 +1,106 @@
+{{- if and .Values.admissionPolicy (semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version) }}
+{{- $name := include "node-health.name" . }}
+{{- $isAgent := printf "request.userInfo.username == 'system:serviceaccount:%s:%s'" .Release.Namespace $name }}
+{{- $ownNode := "request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])" }}
+{{- $amd := false }}
+{{- range $pool := include "node-health.pools" . | fromJson }}
+{{- $amd = or $amd (dig "amd" "socket" "" $pool.config) }}
+{{- end -}}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ $name }}-nodes
+  labels:
+    {{- include "node-health.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [UPDATE]
+        resources: [nodes, nodes/status]
+  matchConditions:
+    - name: agent
+      expression: {{ $isAgent | quote }}
+  variables:
+    - name: prefix
+      expression: {{ include "node-health.prefix" . | squote | quote }}
+    - name: conditions
+      expression: "['NetworkLinkProblem', 'PCIeProblem', 'PodSandboxProblem', 'OperatorAlert', 'RebootRecommended']"
+    {{- range $part := list "metadata" "status" "metadata.?labels" "metadata.?annotations" }}
+    {{- $key := splitList "?" $part | last }}
+    # The keys of {{ replace "?" "" $part }} that the request adds, alters or removes.
+    - name: {{ $key }}
+      expression: >-
+        [[dyn(object).?{{ $part }}.orValue({}), dyn(oldObject).?{{ $part }}.orValue({})]].map(m,
+          m[0].filter(k, !(k in m[1]) || m[0][k] != m[1][k]) + m[1].filter(k, !(k in m[0])))[0]
+    {{- end }}
+  validations:
+    - message: an agent may change only the Node that its token is bound to
+      reason: Forbidden
+      expression: >-
+        object.metadata.name in {{ $ownNode }}
+    - message: an agent may change only its own labels
+      reason: Forbidden
+      {{- if $amd }}
+      expression: >-
+        variables.labels.all(k, k.startsWith(variables.prefix) || k.startsWith('metricsexporter.amd.com.nic.'))
+      {{- else }}
+      # It may remove AMD's, which it set if amd.socket was once on.
+      expression: >-
+        variables.labels.all(k, k.startsWith(variables.prefix) ||
+          k.startsWith('metricsexporter.amd.com.nic.') && !object.metadata.?labels[?k].hasValue())
+      {{- end }}
+    - message: an agent may change only its own annotations
+      reason: Forbidden
+      expression: variables.annotations.all(k, k.startsWith(variables.prefix))
+    - message: an agent may change only its own conditions
+      reason: Forbidden
+      expression: >-
+        sets.equivalent(
+          object.status.?conditions.orValue([]).filter(c, !(c.type in variables.conditions)),
+          oldObject.status.?conditions.orValue([]).filter(c, !(c.type in variables.conditions)))
+    # A write to the status could otherwise set capacity, addresses, finalizers or owners.
+    - message: an agent may change only labels, annotations and conditions
+      reason: Forbidden
+      expression: >-
+        object.?spec == oldObject.?spec && variables.status.all(k, k == 'conditions') &&
+        variables.metadata.all(k, k in ['labels', 'annotations', 'managedFields', 'resourceVersion'])
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ $name }}-events
+  labels:
+    {{- include "node-health.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [CREATE]
+        resources: [events]
+  matchConditions:
+    - name: agent
+      expression: {{ $isAgent | quote }}
+  validations:
+    - message: an agent may create Events only about the Node that its token is bound to
+      reason: Forbidden
+      expression: >-
+        object.involvedObject.kind == 'Node' &&
+        object.involvedObject.name in {{ $ownNode }}
+{{- range list "nodes" "events" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ $name }}-{{ . }}
+  labels:
+    {{- include "node-health.labels" $ | nindent 4 }}
+spec:
+  policyName: {{ $name }}-{{ . }}
+  validationActions: [Deny]
+{{- end }}
+{{- end }}

@@ -1,0 +1,346 @@
+# Rendered from deploy/chart by deploy/render.sh.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: node-health
+  labels:
+    pod-security.kubernetes.io/enforce: privileged
+---
+# Source: node-health/templates/rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: node-health
+  namespace: "node-health"
+  labels:
+    app.kubernetes.io/name: node-health
+    app.kubernetes.io/instance: "node-health"
+    app.kubernetes.io/version: "0.1.0"
+---
+# Source: node-health/templates/config.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: node-health
+  namespace: "node-health"
+  labels:
+    app.kubernetes.io/name: node-health
+    app.kubernetes.io/instance: "node-health"
+    app.kubernetes.io/version: "0.1.0"
+data:
+  config.yaml: |
+    {}
+---
+# Source: node-health/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: node-health
+  labels:
+    app.kubernetes.io/name: node-health
+    app.kubernetes.io/instance: "node-health"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, watch]
+  # A write to the status cannot change the spec, so the agent cannot cordon or taint.
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+---
+# Source: node-health/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: node-health
+  labels:
+    app.kubernetes.io/name: node-health
+    app.kubernetes.io/instance: "node-health"
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: node-health
+subjects:
+  - kind: ServiceAccount
+    name: node-health
+    namespace: "node-health"
+---
+# Source: node-health/templates/rbac.yaml
+# A Node has no namespace, so its Events go to "default".
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: node-health-events
+  namespace: default
+  labels:
+    app.kubernetes.io/name: node-health
+    app.kubernetes.io/instance: "node-health"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+---
+# Source: node-health/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: node-health-events
+  namespace: default
+  labels:
+    app.kubernetes.io/name: node-health
+    app.kubernetes.io/instance: "node-health"
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: node-health-events
+subjects:
+  - kind: ServiceAccount
+    name: node-health
+    namespace: "node-health"
+---
+# Source: node-health/templates/daemonset.yaml
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: node-health
+  namespace: "node-health"
+  labels:
+    app.kubernetes.io/name: node-health
+    app.kubernetes.io/instance: "node-health"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: node-health
+      app.kubernetes.io/instance: "node-health"
+      app.kubernetes.io/component: agent
+      node-health/pool: "default"
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: 10%
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: node-health
+        app.kubernetes.io/instance: "node-health"
+        app.kubernetes.io/version: "0.1.0"
+        app.kubernetes.io/component: agent
+        node-health/pool: "default"
+    spec:
+      serviceAccountName: node-health
+      priorityClassName: "system-node-critical"
+      hostNetwork: true
+      hostPID: true
+      # The node's resolver: the cluster's needs the pod network.
+      dnsPolicy: Default
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      securityContext:
+        runAsUser: 0
+        # Under SELinux, the type that may use the host's folders.
+        seLinuxOptions:
+          type: spc_t
+      containers:
+        - name: agent
+          image: "localhost/node-health:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - run
+            - --config=/etc/node-health/config.yaml
+            - "--listen=0.0.0.0:9464"
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          ports:
+            - name: metrics
+              containerPort: 9464
+              hostPort: 9464
+          # Patient, since a node in trouble is often a slow one.
+          livenessProbe:
+            httpGet:
+              path: /healthz
+              host: 127.0.0.1
+              port: metrics
+              scheme: HTTP
+            periodSeconds: 30
+            timeoutSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            httpGet:
+              path: /readyz
+              host: 127.0.0.1
+              port: metrics
+              scheme: HTTP
+            periodSeconds: 10
+            timeoutSeconds: 10
+          securityContext:
+            readOnlyRootFilesystem: true
+            privileged: true
+          resources:
+            limits:
+              memory: 128Mi
+            requests:
+              cpu: 10m
+              memory: 32Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - name: config
+              mountPath: /etc/node-health
+              readOnly: true
+            - name: state
+              mountPath: /var/lib/node-health
+            - name: socket
+              mountPath: /run/node-health
+            - name: tracefs
+              mountPath: /sys/kernel/tracing
+              readOnly: true
+      volumes:
+        - name: config
+          configMap:
+            name: node-health
+        - name: state
+          hostPath:
+            path: /var/lib/node-health
+            type: DirectoryOrCreate
+        - name: socket
+          hostPath:
+            path: /run/node-health
+            type: DirectoryOrCreate
+        - name: tracefs
+          hostPath:
+            path: /sys/kernel/tracing
+---
+# Source: node-health/templates/policy.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: node-health-nodes
+  labels:
+    app.kubernetes.io/name: node-health
+    app.kubernetes.io/instance: "node-health"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [UPDATE]
+        resources: [nodes, nodes/status]
+  matchConditions:
+    - name: agent
+      expression: "request.userInfo.username == 'system:serviceaccount:node-health:node-health'"
+  variables:
+    - name: prefix
+      expression: "'node-health/'"
+    - name: conditions
+      expression: "['NetworkLinkProblem', 'PCIeProblem', 'PodSandboxProblem', 'OperatorAlert', 'RebootRecommended']"
+    # The keys of metadata that the request adds, alters or removes.
+    - name: metadata
+      expression: >-
+        [[dyn(object).?metadata.orValue({}), dyn(oldObject).?metadata.orValue({})]].map(m,
+          m[0].filter(k, !(k in m[1]) || m[0][k] != m[1][k]) + m[1].filter(k, !(k in m[0])))[0]
+    # The keys of status that the request adds, alters or removes.
+    - name: status
+      expression: >-
+        [[dyn(object).?status.orValue({}), dyn(oldObject).?status.orValue({})]].map(m,
+          m[0].filter(k, !(k in m[1]) || m[0][k] != m[1][k]) + m[1].filter(k, !(k in m[0])))[0]
+    # The keys of metadata.labels that the request adds, alters or removes.
+    - name: labels
+      expression: >-
+        [[dyn(object).?metadata.?labels.orValue({}), dyn(oldObject).?metadata.?labels.orValue({})]].map(m,
+          m[0].filter(k, !(k in m[1]) || m[0][k] != m[1][k]) + m[1].filter(k, !(k in m[0])))[0]
+    # The keys of metadata.annotations that the request adds, alters or removes.
+    - name: annotations
+      expression: >-
+        [[dyn(object).?metadata.?annotations.orValue({}), dyn(oldObject).?metadata.?annotations.orValue({})]].map(m,
+          m[0].filter(k, !(k in m[1]) || m[0][k] != m[1][k]) + m[1].filter(k, !(k in m[0])))[0]
+  validations:
+    - message: an agent may change only the Node that its token is bound to
+      reason: Forbidden
+      expression: >-
+        object.metadata.name in request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
+    - message: an agent may change only its own labels
+      reason: Forbidden
+      # It may remove AMD's, which it set if amd.socket was once on.
+      expression: >-
+        variables.labels.all(k, k.startsWith(variables.prefix) ||
+          k.startsWith('metricsexporter.amd.com.nic.') && !object.metadata.?labels[?k].hasValue())
+    - message: an agent may change only its own annotations
+      reason: Forbidden
+      expression: variables.annotations.all(k, k.startsWith(variables.prefix))
+    - message: an agent may change only its own conditions
+      reason: Forbidden
+      expression: >-
+        sets.equivalent(
+          object.status.?conditions.orValue([]).filter(c, !(c.type in variables.conditions)),
+          oldObject.status.?conditions.orValue([]).filter(c, !(c.type in variables.conditions)))
+    # A write to the status could otherwise set capacity, addresses, finalizers or owners.
+    - message: an agent may change only labels, annotations and conditions
+      reason: Forbidden
+      expression: >-
+        object.?spec == oldObject.?spec && variables.status.all(k, k == 'conditions') &&
+        variables.metadata.all(k, k in ['labels', 'annotations', 'managedFields', 'resourceVersion'])
+---
+# Source: node-health/templates/policy.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: node-health-events
+  labels:
+    app.kubernetes.io/name: node-health
+    app.kubernetes.io/instance: "node-health"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [CREATE]
+        resources: [events]
+  matchConditions:
+    - name: agent
+      expression: "request.userInfo.username == 'system:serviceaccount:node-health:node-health'"
+  validations:
+    - message: an agent may create Events only about the Node that its token is bound to
+      reason: Forbidden
+      expression: >-
+        object.involvedObject.kind == 'Node' &&
+        object.involvedObject.name in request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
+---
+# Source: node-health/templates/policy.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: node-health-nodes
+  labels:
+    app.kubernetes.io/name: node-health
+    app.kubernetes.io/instance: "node-health"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: node-health-nodes
+  validationActions: [Deny]
+---
+# Source: node-health/templates/policy.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: node-health-events
+  labels:
+    app.kubernetes.io/name: node-health
+    app.kubernetes.io/instance: "node-health"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: node-health-events
+  validationActions: [Deny]

@@ -1,0 +1,271 @@
+//! The chart and the files beside it, short of a running node.
+
+use std::{collections::BTreeSet, fs, path::PathBuf};
+
+use node_health_core::config::Config;
+use node_health_tests::{ApiServer, Lab, Output, Run, command, oci::Image, process::tool, tools};
+use serde_json::{Value, json};
+
+fn deploy(name: &str) -> PathBuf {
+    tools::checkout().join("deploy").join(name)
+}
+
+fn read(name: &str) -> String {
+    fs::read_to_string(deploy(name)).unwrap()
+}
+
+fn template(values: &Value, args: &[&str]) -> Output {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, values.to_string()).unwrap();
+    let mut helm = command("helm");
+    helm.args(["template", "node-health"]).arg(deploy("chart"));
+    helm.arg("--values").arg(file.path()).args(args).run()
+}
+
+struct Objects(Vec<Value>);
+
+impl Objects {
+    fn render(values: &Value, args: &[&str]) -> Self {
+        Self(serde_saphyr::from_multiple(&template(values, args).ok()).unwrap())
+    }
+
+    fn all(&self, kind: &str) -> impl Iterator<Item = &Value> {
+        self.0.iter().filter(move |object| object["kind"] == kind)
+    }
+
+    #[track_caller]
+    fn get(&self, kind: &str, name: &str) -> &Value {
+        let found = self.all(kind).find(|o| o["metadata"]["name"] == name);
+        found.unwrap_or_else(|| panic!("there is no {kind} {name}"))
+    }
+
+    fn pod(&self, name: &str) -> &Value {
+        &self.get("DaemonSet", name)["spec"]["template"]["spec"]
+    }
+
+    /// As the agent would take it.
+    fn config(&self, name: &str) -> Config {
+        let text = &self.get("ConfigMap", name)["data"]["config.yaml"];
+        let config: Config = serde_saphyr::from_str(text.as_str().unwrap()).unwrap();
+        config.validate().unwrap();
+        config
+    }
+}
+
+fn everything() -> Value {
+    let on = json!({"enabled": true});
+    json!({
+        "image": {"repository": "registry.example/nh", "tag": "1", "pullSecrets": [{"name": "a"}]},
+        "config": {"amd": {"socket": "/var/lib/amd/health.socket"}},
+        "pools": {"gpu": {"values": ["8"], "config": {
+            "devicePlugin": {"resources": [{"name": "example.com/nic", "driver": "mlx5_core"}]},
+        }}},
+        "privileged": false,
+        "apiServer": {"host": "192.0.2.1"},
+        "hostBinary": on,
+        "metrics": {
+            "address": "::", "tlsSecret": "tls", "clientCaSecret": "ca", "tokenSecret": "token",
+            "podMonitor": {"enabled": true, "labels": {"release": "a"}, "endpoint": {"interval": "1m"}},
+            "rules": on, "dashboard": on,
+        },
+        "podLabels": {"team": "a"},
+        "podAnnotations": {"note": "a: b"},
+        "extraVolumes": [{"name": "tenant", "secret": {"secretName": "tenant"}}],
+        "extraVolumeMounts": [{"name": "tenant", "mountPath": "/etc/tenant"}],
+    })
+}
+
+#[test]
+fn the_manifest_is_what_the_chart_renders() {
+    let rendered = command(deploy("render.sh")).env("HELM", tool("helm")).run();
+    assert!(
+        rendered.result().unwrap() == read("node-health.yaml"),
+        "it has drifted: run deploy/render.sh > deploy/node-health.yaml"
+    );
+}
+
+#[test]
+fn the_chart_passes_lint_and_names_the_image_that_we_build() {
+    let mut lint = command("helm");
+    lint.args(["lint", "--strict"]).arg(deploy("chart"));
+    lint.run().ok();
+    let objects = Objects::render(&json!({}), &[]);
+    let image = Image::agent("binary".as_ref());
+    let container = &objects.pod("node-health")["containers"][0];
+    assert_eq!(container["image"], image.name);
+    assert_eq!(objects.config("node-health"), Config::default());
+    let dockerfile = read("Dockerfile");
+    for line in [
+        format!("ENTRYPOINT {}", json!(image.entrypoint)),
+        format!("CMD {}", json!(image.command)),
+        format!("/rust:{}-", env!("CARGO_PKG_RUST_VERSION")),
+    ] {
+        assert!(dockerfile.contains(&line), "the Dockerfile lacks {line}");
+    }
+}
+
+#[test]
+fn the_api_server_takes_the_chart_with_every_option_on() {
+    let lab = Lab::new();
+    let api = ApiServer::new(&lab);
+    let mut objects = Objects::render(&everything(), &[]);
+    let rules: Value = serde_saphyr::from_str(&read("chart/files/alerts.yaml")).unwrap();
+    assert_eq!(objects.get("PrometheusRule", "node-health")["spec"], rules);
+    let monitor = objects.get("PodMonitor", "node-health");
+    let endpoint = &monitor["spec"]["podMetricsEndpoints"][0];
+    let container = &objects.pod("node-health")["containers"][0];
+    assert_eq!(endpoint["port"], container["ports"][0]["name"]);
+    assert_eq!(
+        [&endpoint["scheme"], &endpoint["interval"]],
+        ["https", "1m"]
+    );
+    assert_eq!(container["livenessProbe"]["httpGet"]["host"], "::1");
+    assert_eq!(container["args"][2], "--listen=[::]:9464");
+
+    // Those two kinds are the Prometheus operator's.
+    let operator = "monitoring.coreos.com/v1";
+    objects.0.retain(|object| object["apiVersion"] != operator);
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": objects.0});
+    let file = lab.write("all.json", list.to_string());
+    let create = api.kubectl(&["create", "--validate=strict", "-f", file.to_str().unwrap()]);
+    assert_eq!(create.stderr, "");
+    assert_eq!(create.ok().lines().count(), objects.0.len());
+}
+
+#[test]
+fn each_pool_has_its_own_config_and_no_node_is_in_two() {
+    let values = json!({
+        "config": {"observeOnly": true, "links": {"include": ["eth0"], "exclude": ["eth9"]}},
+        "poolLabel": "example.com/pool",
+        "pools": {
+            "cpu": {"values": ["c"]},
+            "gpu": {"values": ["a", "b"], "config": {"observeOnly": false, "links": {"exclude": []}}},
+        },
+    });
+    let objects = Objects::render(&values, &[]);
+    let common: Config = serde_json::from_value(values["config"].clone()).unwrap();
+    let gpu = serde_json::from_value(json!({"links": {"include": ["eth0"]}})).unwrap();
+    for (name, config, operator, values) in [
+        ("node-health", &common, "NotIn", json!(["c", "a", "b"])),
+        ("node-health-cpu", &common, "In", json!(["c"])),
+        ("node-health-gpu", &gpu, "In", json!(["a", "b"])),
+    ] {
+        assert_eq!(&objects.config(name), config, "{name}");
+        let pod = objects.pod(name);
+        assert_eq!(pod["volumes"][0]["configMap"]["name"], name);
+        let affinity = &pod["affinity"]["nodeAffinity"];
+        let required = &affinity["requiredDuringSchedulingIgnoredDuringExecution"];
+        let term = json!({"key": "example.com/pool", "operator": operator, "values": values});
+        assert_eq!(
+            required["nodeSelectorTerms"],
+            json!([{"matchExpressions": [term]}])
+        );
+    }
+}
+
+#[test]
+fn a_bad_value_is_refused_by_name() {
+    let own_prefix = json!({"values": ["x"], "config": {"kubernetes": {"prefix": "a"}}});
+    for (values, cause) in [
+        (json!({"privilged": false}), "privilged"),
+        (json!({"observeOnly": true}), "observeOnly"),
+        (json!({"config": {"observeonly": true}}), "observeonly"),
+        (json!({"config": {"enabled": "false"}}), "enabled"),
+        (
+            json!({"config": {"kubernetes": {"prefix": "a' || '"}}}),
+            "prefix",
+        ),
+        (json!({"metrics": {"port": 0}}), "port"),
+        (json!({"metrics": {"clientCaSecret": "ca"}}), "tlsSecret"),
+        (json!({"hostBinary": {"folder": "bin"}}), "folder"),
+        (json!({"pools": {"a": {}}}), "values"),
+        (json!({"pools": {"default": {"values": ["x"]}}}), "default"),
+        (json!({"pools": {"a": own_prefix}}), "all pools share it"),
+        (
+            json!({"pools": {"a": {"values": ["x"]}, "b": {"values": ["x"]}}}),
+            "already in a pool",
+        ),
+    ] {
+        let output = template(&values, &[]);
+        assert!(
+            output.code != 0 && output.stderr.contains(cause),
+            "{values}: {output:?}"
+        );
+    }
+}
+
+#[test]
+fn the_schema_takes_every_key_of_the_agents_config() {
+    let values = json!({"config": Config::default()});
+    let objects = Objects::render(&values, &[]);
+    assert_eq!(objects.config("node-health"), Config::default());
+}
+
+#[test]
+fn the_admission_policy_is_left_out_below_kubernetes_1_30() {
+    for (version, policies) in [("1.29.9", 0), ("v1.30.0-eks-1234", 2)] {
+        let objects = Objects::render(&json!({}), &["--kube-version", version]);
+        for kind in [
+            "ValidatingAdmissionPolicy",
+            "ValidatingAdmissionPolicyBinding",
+        ] {
+            assert_eq!(objects.all(kind).count(), policies, "{version}");
+        }
+    }
+}
+
+#[test]
+fn the_alert_rules_pass_their_own_tests() {
+    let mut promtool = command("promtool");
+    promtool.args(["test", "rules"]);
+    promtool.arg(deploy("alerts.test.yaml")).run().ok();
+}
+
+#[test]
+fn the_dashboard_and_the_rules_ask_only_for_documented_metrics() {
+    let dashboard = read("chart/files/dashboard.json");
+    let panels = serde_json::from_str::<Value>(&dashboard).unwrap()["panels"].take();
+    let as_rule = |panel: &Value| json!({"alert": "Panel", "expr": panel["targets"][0]["expr"]});
+    let rules: Vec<_> = panels.as_array().unwrap().iter().map(as_rule).collect();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let groups = json!({"groups": [{"name": "panels", "rules": rules}]});
+    fs::write(&file, groups.to_string()).unwrap();
+    let mut promtool = command("promtool");
+    promtool.args(["check", "rules", "--lint=none"]);
+    promtool.arg(file.path()).run().ok();
+
+    let metrics = |text: &str| -> BTreeSet<String> {
+        let words = text.split(|c: char| !c.is_ascii_lowercase() && c != '_');
+        let ours = words.filter(|word| word.starts_with("node_health_"));
+        ours.map(|name| name.trim_end_matches("_bucket").into())
+            .collect()
+    };
+    let asked = metrics(&(dashboard + &read("chart/files/alerts.yaml")));
+    let documented = metrics(&read("../docs/metrics.md"));
+    assert!(!asked.is_empty());
+    assert_eq!(asked.difference(&documented).next(), None);
+}
+
+#[test]
+fn an_image_is_the_same_each_time_and_only_of_a_static_program() {
+    let folder = tempfile::tempdir().unwrap();
+    let (program, archive) = (folder.path().join("program"), folder.path().join("image"));
+    let build = || {
+        let written = Image::agent(&program).write(&archive, false);
+        written.map(|()| fs::read(&archive).unwrap())
+    };
+    fs::copy(tool("busybox"), &program).unwrap();
+    let first = build().unwrap();
+    let file = fs::File::open(&program).unwrap();
+    file.set_modified(std::time::UNIX_EPOCH).unwrap();
+    assert!(build().unwrap() == first);
+
+    for (from, cause) in [
+        (tool("curl"), "not a static program"),
+        (deploy("render.sh"), "no x86_64 or aarch64 program"),
+    ] {
+        fs::copy(from, &program).unwrap();
+        assert!(build().unwrap_err().to_string().contains(cause));
+        assert!(fs::read(&archive).unwrap() == first);
+    }
+}
