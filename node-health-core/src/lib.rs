@@ -15,6 +15,8 @@ pub mod ids;
 pub mod inventory;
 pub mod operator;
 mod pairs;
+#[cfg(test)]
+mod scenarios;
 pub mod sensor;
 #[cfg(test)]
 mod sim;

@@ -94,7 +94,7 @@ impl Detector for LinkMissing {
     const KINDS: &[&AlertKind] = &[&LINK_MISSING];
 
     fn on_fact(&mut self, fact: &Fact, cx: &mut Context<'_>) {
-        if let Fact::Link(LinkFact::Survey(_)) = fact {
+        if let Fact::Link(LinkFact::Survey(_)) | Fact::Config(_) = fact {
             self.judge(cx);
         }
     }

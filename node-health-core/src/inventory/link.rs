@@ -228,6 +228,7 @@ impl Link {
 
     pub(super) fn reboot(&mut self) {
         self.leave(Presence::Awaited);
+        self.phase = Phase::Waiting;
         self.heard = BootTime::default();
         self.was_up_this_boot = false;
     }

@@ -111,6 +111,7 @@ impl Links {
         let grace = cx.config.span(GRACE);
         if rebooted {
             self.links.values_mut().for_each(Link::reboot);
+            self.sets.values_mut().for_each(|phase| *phase = Phase::Waiting);
             self.subjects.clear();
             self.blind_since = None;
             // The network may be set up long after the kernel starts, but not long after we do.

@@ -1,0 +1,165 @@
+use serde_json::json;
+
+use super::*;
+use crate::{
+    facts::{Fact, link::LinkFact},
+    sensor::Sensor,
+    status::Health,
+    time::Span,
+};
+
+const WARNING: [&str; 1] = ["warning LinkFlapping 0000:84:00.0"];
+const CRITICAL: [&str; 1] = ["critical LinkFlapping 0000:84:00.0"];
+
+/// Flaps that netlink merges: one message, with carrier up and the counter higher.
+fn flap(sim: &mut Sim, times: u32) {
+    sim.change("eth0", |link| link.carrier_losses += times);
+}
+
+#[test]
+fn three_losses_warn_and_ten_quiet_minutes_clear_it() {
+    let mut sim = node(json!({}));
+    flap(&mut sim, 2);
+    assert_eq!(sim.alerts(), NONE);
+    assert_eq!(sim.engine.pending(sim.now.boot)[0].1, "2 of the 3 carrier losses in 10m that make LinkFlapping");
+    sim.wait(Span::secs(10));
+    flap(&mut sim, 1);
+    assert_eq!((sim.alerts(), sim.health("eth0")), (vec![WARNING[0].into()], Health::Healthy));
+    sim.wait(Span::secs(599));
+    assert_eq!(sim.alerts(), WARNING);
+    sim.wait(Span::secs(1));
+    assert_eq!(sim.alerts(), NONE);
+}
+
+#[test]
+fn a_loss_every_five_minutes_is_a_near_miss() {
+    let mut sim = node(json!({}));
+    for _ in 0..20 {
+        flap(&mut sim, 1);
+        sim.wait(Span::mins(5));
+    }
+    assert_eq!(sim.ever_raised(), NONE);
+}
+
+#[test]
+fn three_episodes_are_critical_until_the_link_is_quiet() {
+    let mut sim = node(json!({}));
+    for _ in 0..3 {
+        sim.wait(Span::secs(30));
+        flap(&mut sim, 1);
+    }
+    assert_eq!((sim.alerts(), sim.health("eth0")), (vec![CRITICAL[0].into()], Health::Unhealthy));
+    sim.wait(Span::secs(590));
+    flap(&mut sim, 2);
+    assert_eq!(sim.alerts(), CRITICAL);
+    sim.wait(Span::mins(10));
+    assert_eq!(sim.alerts(), NONE);
+}
+
+#[test]
+fn a_switch_reload_is_down_and_then_at_most_a_warning() {
+    let mut sim = node(json!({}));
+    sim.pull("eth0");
+    sim.wait(Span::mins(4));
+    assert_eq!(sim.alerts(), ETH0_DOWN);
+    for _ in 0..3 {
+        sim.plug("eth0");
+        sim.wait(Span::secs(2));
+        sim.pull("eth0");
+        sim.wait(Span::secs(2));
+    }
+    sim.plug("eth0");
+    sim.wait(Span::secs(5));
+    assert_eq!(sim.alerts(), WARNING);
+}
+
+#[test]
+fn a_loss_that_both_an_edge_and_a_message_report_counts_once() {
+    let mut sim = node(json!({}));
+    let state = sim.link("eth0").state.clone();
+    for carrier_losses in 1..=20 {
+        for carrier in [false, true] {
+            let (address, name) = (state.address, state.name.clone());
+            sim.tell(Fact::Link(LinkFact::Edge { address, name, carrier, carrier_losses, commanded: false }));
+            sim.wait(Span::millis(20));
+        }
+        if carrier_losses % 5 == 0 {
+            flap(&mut sim, 5);
+        }
+    }
+    assert_eq!(sim.status().device("eth0").unwrap().carrier_losses, Some(20));
+    assert!(sim.alert("LinkFlapping").unwrap().message.contains("lost carrier 20 times"));
+}
+
+#[test]
+fn the_count_is_exact_beyond_the_entries_that_are_kept() {
+    let mut sim = node(json!({}));
+    (0..1000).for_each(|_| flap(&mut sim, 1));
+    assert!(sim.alert("LinkFlapping").unwrap().message.contains("lost carrier 1000 times"));
+}
+
+#[test]
+fn old_counters_at_the_first_start_are_only_a_baseline() {
+    let mut link = nic("eth0", PCI0);
+    link.state.carrier_losses = 90_000;
+    let mut sim = Sim::with_links(json!({}), vec![link]);
+    flap(&mut sim, 1);
+    assert_eq!(sim.ever_raised(), NONE);
+}
+
+#[test]
+fn a_driver_reload_that_resets_the_counter_invents_no_fault() {
+    let mut link = nic("eth0", PCI0);
+    link.state.carrier_losses = 500;
+    let mut sim = Sim::with_links(json!({}), vec![link]);
+    sim.remove("eth0", None);
+    let mut reloaded = nic("eth0", PCI0);
+    reloaded.state.carrier_losses = 7;
+    sim.add(reloaded);
+    assert_eq!(sim.ever_raised(), NONE);
+    flap(&mut sim, 3);
+    assert_eq!(sim.alerts(), WARNING);
+}
+
+#[test]
+fn losses_during_a_short_gap_count_and_those_of_a_long_one_do_not() {
+    for (gap, expected) in [(Span::mins(1), &WARNING[..]), (Span::mins(11), &NONE)] {
+        let mut sim = node(json!({}));
+        sim.link("eth0").state.carrier_losses += 5;
+        sim.pass(gap);
+        sim.restart();
+        assert_eq!(sim.alerts(), expected, "{gap}");
+    }
+}
+
+#[test]
+fn lost_events_are_made_good_from_the_counter() {
+    let mut sim = node(json!({}));
+    let link = &mut sim.link("eth0").state;
+    (link.carrier, link.carrier_losses) = (false, 4);
+    sim.tell(Fact::Lost { sensor: Sensor::Link, count: 7 });
+    sim.survey();
+    assert_eq!(sim.alerts(), [ETH0_DOWN[0], WARNING[0]]);
+    assert_eq!(sim.status().sensors[0].lost, 7);
+}
+
+#[test]
+fn flaps_outlast_a_restart_but_not_a_reboot() {
+    let mut sim = node(json!({}));
+    flap(&mut sim, 3);
+    sim.restart();
+    assert_eq!(sim.alerts(), WARNING);
+    sim.reboot();
+    assert_eq!(sim.alerts(), NONE);
+}
+
+#[test]
+fn config_overrides_thresholds_and_switches_the_detector_off() {
+    let mut sim = node(json!({"detectors": {"LinkFlapping": {"losses": 5, "window": "60s"}}}));
+    flap(&mut sim, 4);
+    assert_eq!(sim.alerts(), NONE);
+    flap(&mut sim, 1);
+    assert_eq!(sim.alerts(), WARNING);
+    sim.configure(json!({"detectors": {"LinkFlapping": {"enabled": false}}}));
+    assert_eq!(sim.alerts(), NONE);
+}
