@@ -1,0 +1,18 @@
+//! The demo is the first thing that a newcomer runs.
+
+use node_health_tests::{Lines, command};
+
+#[test]
+fn the_demo_shows_each_fault_and_its_recovery() {
+    let mut demo = Lines::spawn(&mut command(env!("CARGO_BIN_EXE_demo")));
+    for text in [
+        "carrier down",
+        "NetworkLinkProblem=True, reason LinkDown",
+        "carrier up",
+        "NetworkLinkProblem=False, reason",
+        "LinkDownCleared",
+        "Times run from",
+    ] {
+        demo.wait_line(text);
+    }
+}
