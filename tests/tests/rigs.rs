@@ -2,7 +2,9 @@
 
 use std::{fs, path::Path, thread};
 
-use node_health_tests::{ApiServer, Guest, Kernel, Lab, Process, command, wait};
+use node_health_tests::{
+    ApiServer, Guest, GuestAgent, Health, Kernel, Lab, Process, command, wait,
+};
 use serde_json::json;
 
 #[test]
@@ -85,4 +87,18 @@ fn a_guest_runs_scripts_loads_modules_and_reboots_on_every_kernel() {
             text
         );
     }
+}
+
+#[test]
+fn an_agent_in_a_guest_can_be_killed_and_started_again() {
+    let guest = Guest::builder(&Kernel::newest()).with_agent().boot();
+    let agent = GuestAgent::start(&guest, "{}");
+    agent.wait_sensor("link", "active");
+    let first = agent.pid();
+
+    agent.kill();
+    assert!(agent.try_status().is_err());
+    agent.restart();
+    assert_ne!(agent.pid(), first);
+    agent.wait_sensor("link", "active");
 }
