@@ -30,7 +30,10 @@ fn a_link_that_is_not_expected_may_go() {
 fn a_newly_expected_link_is_not_missing_before_it_was_looked_for() {
     let mut sim = Sim::with_links(json!({}), vec![crate::sim::software("tap0", "tun")]);
     sim.configure(json!({"links": {"expected": ["tap0"]}}));
-    assert_eq!((sim.ever_raised(), sim.health("tap0")), (vec![], Health::Healthy));
+    assert_eq!(
+        (sim.ever_raised(), sim.health("tap0")),
+        (vec![], Health::Healthy)
+    );
 }
 
 #[test]
@@ -69,8 +72,16 @@ fn a_slow_link_warns_until_its_speed_is_seen_restored() {
     sim.link("eth1").speed = Some(Speed(400_000));
     sim.survey();
     let slow = ["warning LinkSpeedDegraded 0000:84:00.0"];
-    assert_eq!((sim.alerts(), sim.health("eth0")), (vec![slow[0].into()], Health::Healthy));
-    assert!(sim.alert("LinkSpeedDegraded").unwrap().message.contains("runs at 200G, not 400G"));
+    assert_eq!(
+        (sim.alerts(), sim.health("eth0")),
+        (vec![slow[0].into()], Health::Healthy)
+    );
+    assert!(
+        sim.alert("LinkSpeedDegraded")
+            .unwrap()
+            .message
+            .contains("runs at 200G, not 400G")
+    );
 
     sim.link("eth0").speed = None;
     sim.reboot();

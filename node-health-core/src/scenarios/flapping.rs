@@ -21,10 +21,16 @@ fn three_losses_warn_and_ten_quiet_minutes_clear_it() {
     let mut sim = node(json!({}));
     flap(&mut sim, 2);
     assert_eq!(sim.alerts(), NONE);
-    assert_eq!(sim.engine.pending(sim.now.boot)[0].1, "2 of the 3 carrier losses in 10m that make LinkFlapping");
+    assert_eq!(
+        sim.engine.pending(sim.now.boot)[0].1,
+        "2 of the 3 carrier losses in 10m that make LinkFlapping"
+    );
     sim.wait(Span::secs(10));
     flap(&mut sim, 1);
-    assert_eq!((sim.alerts(), sim.health("eth0")), (vec![WARNING[0].into()], Health::Healthy));
+    assert_eq!(
+        (sim.alerts(), sim.health("eth0")),
+        (vec![WARNING[0].into()], Health::Healthy)
+    );
     sim.wait(Span::secs(599));
     assert_eq!(sim.alerts(), WARNING);
     sim.wait(Span::secs(1));
@@ -48,7 +54,10 @@ fn three_episodes_are_critical_until_the_link_is_quiet() {
         sim.wait(Span::secs(30));
         flap(&mut sim, 1);
     }
-    assert_eq!((sim.alerts(), sim.health("eth0")), (vec![CRITICAL[0].into()], Health::Unhealthy));
+    assert_eq!(
+        (sim.alerts(), sim.health("eth0")),
+        (vec![CRITICAL[0].into()], Health::Unhealthy)
+    );
     sim.wait(Span::secs(590));
     flap(&mut sim, 2);
     assert_eq!(sim.alerts(), CRITICAL);
@@ -80,22 +89,41 @@ fn a_loss_that_both_an_edge_and_a_message_report_counts_once() {
     for carrier_losses in 1..=20 {
         for carrier in [false, true] {
             let (address, name) = (state.address, state.name.clone());
-            sim.tell(Fact::Link(LinkFact::Edge { address, name, carrier, carrier_losses, commanded: false }));
+            sim.tell(Fact::Link(LinkFact::Edge {
+                address,
+                name,
+                carrier,
+                carrier_losses,
+                commanded: false,
+            }));
             sim.wait(Span::millis(20));
         }
         if carrier_losses % 5 == 0 {
             flap(&mut sim, 5);
         }
     }
-    assert_eq!(sim.status().device("eth0").unwrap().carrier_losses, Some(20));
-    assert!(sim.alert("LinkFlapping").unwrap().message.contains("lost carrier 20 times"));
+    assert_eq!(
+        sim.status().device("eth0").unwrap().carrier_losses,
+        Some(20)
+    );
+    assert!(
+        sim.alert("LinkFlapping")
+            .unwrap()
+            .message
+            .contains("lost carrier 20 times")
+    );
 }
 
 #[test]
 fn the_count_is_exact_beyond_the_entries_that_are_kept() {
     let mut sim = node(json!({}));
     (0..1000).for_each(|_| flap(&mut sim, 1));
-    assert!(sim.alert("LinkFlapping").unwrap().message.contains("lost carrier 1000 times"));
+    assert!(
+        sim.alert("LinkFlapping")
+            .unwrap()
+            .message
+            .contains("lost carrier 1000 times")
+    );
 }
 
 #[test]
@@ -137,7 +165,10 @@ fn lost_events_are_made_good_from_the_counter() {
     let mut sim = node(json!({}));
     let link = &mut sim.link("eth0").state;
     (link.carrier, link.carrier_losses) = (false, 4);
-    sim.tell(Fact::Lost { sensor: Sensor::Link, count: 7 });
+    sim.tell(Fact::Lost {
+        sensor: Sensor::Link,
+        count: 7,
+    });
     sim.survey();
     assert_eq!(sim.alerts(), [ETH0_DOWN[0], WARNING[0]]);
     assert_eq!(sim.status().sensors[0].lost, 7);

@@ -14,7 +14,10 @@ use crate::{
     time::{BootTime, Span},
 };
 
-const IN_POD: LinkAddress = LinkAddress { namespace: Some(3), index: 9 };
+const IN_POD: LinkAddress = LinkAddress {
+    namespace: Some(3),
+    index: 9,
+};
 
 fn in_pod(sim: &mut Sim, change: impl FnOnce(&mut LinkState)) {
     let state = &mut sim.kernel.away[0];
@@ -29,15 +32,27 @@ fn carrier_loss_fires_at_once_and_clears_when_carrier_has_held() {
     sim.pull("eth0");
     assert_eq!(sim.alerts(), ETH0_DOWN);
     assert_eq!(sim.alert("LinkDown").unwrap().action, Action::Repair);
-    assert_eq!((sim.condition(NetworkLinkProblem), sim.condition(RebootRecommended)), (True, False));
-    assert_eq!((sim.health("eth0"), sim.health("eth1")), (Health::Unhealthy, Health::Healthy));
+    assert_eq!(
+        (
+            sim.condition(NetworkLinkProblem),
+            sim.condition(RebootRecommended)
+        ),
+        (True, False)
+    );
+    assert_eq!(
+        (sim.health("eth0"), sim.health("eth1")),
+        (Health::Unhealthy, Health::Healthy)
+    );
 
     sim.plug("eth0");
     sim.wait(Span::millis(4999));
     assert_eq!(sim.alerts(), ETH0_DOWN);
     sim.wait(Span::millis(1));
     assert_eq!(sim.alerts(), NONE);
-    assert_eq!((sim.condition(NetworkLinkProblem), sim.health("eth0")), (False, Health::Healthy));
+    assert_eq!(
+        (sim.condition(NetworkLinkProblem), sim.health("eth0")),
+        (False, Health::Healthy)
+    );
 }
 
 #[test]
@@ -60,7 +75,10 @@ fn a_port_that_was_never_cabled_is_unused_unless_it_is_expected() {
     let mut sim = Sim::with_links(json!({}), vec![port]);
     sim.wait(Span::mins(60));
     assert_eq!(sim.alerts(), NONE);
-    assert_eq!(sim.status().device("eth0").unwrap().link, Some(Phase::Unused));
+    assert_eq!(
+        sim.status().device("eth0").unwrap().link,
+        Some(Phase::Unused)
+    );
     sim.configure(json!({"links": {"expected": ["eth0"]}}));
     assert_eq!(sim.ever_raised(), ["LinkDown"]);
 }
@@ -100,7 +118,11 @@ fn a_link_that_gains_no_carrier_after_ifup_is_down_when_the_grace_ends() {
     sim.change("eth0", |link| link.admin_up = true);
     sim.wait(Span::secs(29));
     assert_eq!(sim.alerts(), NONE);
-    assert!(sim.engine.pending(sim.now.boot)[0].1.contains("30s to gain carrier"));
+    assert!(
+        sim.engine.pending(sim.now.boot)[0]
+            .1
+            .contains("30s to gain carrier")
+    );
     sim.wait(Span::secs(1));
     assert_eq!(sim.alerts(), ETH0_DOWN);
 }
@@ -119,7 +141,9 @@ fn the_grace_ends_when_carrier_is_gained() {
 fn mtu_changes_are_no_fault_however_the_driver_bounces_the_link() {
     let mut sim = node(json!({}));
     for round in 0..3 {
-        sim.change("eth0", |link| (link.mtu, link.carrier) = (2000 + round, false));
+        sim.change("eth0", |link| {
+            (link.mtu, link.carrier) = (2000 + round, false)
+        });
         sim.wait(Span::secs(3));
         sim.plug("eth0");
 
@@ -129,7 +153,9 @@ fn mtu_changes_are_no_fault_however_the_driver_bounces_the_link() {
         sim.wait(Span::secs(3));
         sim.plug("eth0");
 
-        sim.change("eth0", |link| (link.mtu, link.carrier_losses) = (4000 + round, link.carrier_losses + 1));
+        sim.change("eth0", |link| {
+            (link.mtu, link.carrier_losses) = (4000 + round, link.carrier_losses + 1)
+        });
     }
     assert_eq!(sim.ever_raised(), NONE);
     sim.pull("eth0");
@@ -177,17 +203,24 @@ fn a_driver_reload_does_not_cure_a_dead_cable() {
 
 #[test]
 fn a_nic_that_goes_to_a_pod_and_returns_is_neither_missing_nor_down() {
-    let mut sim = node(json!({"links": {"expected": ["eth0", {"driver": "mlx5_core", "minUp": 2}]}}));
+    let mut sim =
+        node(json!({"links": {"expected": ["eth0", {"driver": "mlx5_core", "minUp": 2}]}}));
     let link = sim.remove("eth0", Some(IN_POD));
     sim.wait(Span::mins(20));
-    in_pod(&mut sim, |state| (state.name, state.admin_up) = ("net1".into(), true));
+    in_pod(&mut sim, |state| {
+        (state.name, state.admin_up) = ("net1".into(), true)
+    });
     in_pod(&mut sim, |state| state.carrier = true);
     sim.restart();
     assert_eq!(sim.health("eth0"), Health::Healthy);
 
     sim.kernel.away.clear();
     sim.kernel.links.push(link);
-    sim.tell(Fact::Link(LinkFact::Gone { address: IN_POD, name: "net1".into(), moved_to: None }));
+    sim.tell(Fact::Link(LinkFact::Gone {
+        address: IN_POD,
+        name: "net1".into(),
+        moved_to: None,
+    }));
     sim.wait(Span::secs(10));
     sim.change("eth0", |link| link.admin_up = true);
     sim.plug("eth0");
@@ -202,7 +235,9 @@ fn a_nic_keeps_its_verdict_in_a_pod_and_is_judged_there() {
     sim.remove("eth0", Some(IN_POD));
     sim.wait(Span::mins(20));
     assert_eq!(sim.alerts(), ETH0_DOWN);
-    in_pod(&mut sim, |state| (state.admin_up, state.carrier) = (true, true));
+    in_pod(&mut sim, |state| {
+        (state.admin_up, state.carrier) = (true, true)
+    });
     sim.wait(Span::secs(5));
     assert_eq!(sim.alerts(), NONE);
     in_pod(&mut sim, |state| state.carrier = false);
@@ -229,7 +264,10 @@ fn a_reboot_with_the_cable_still_dead_cures_nothing() {
     sim.wait(Span::mins(2));
     sim.change("eth0", |link| link.admin_up = true);
     sim.wait(Span::mins(2));
-    assert_eq!((sim.alert("LinkDown"), sim.ever_raised()), (raised, vec!["LinkDown"]));
+    assert_eq!(
+        (sim.alert("LinkDown"), sim.ever_raised()),
+        (raised, vec!["LinkDown"])
+    );
     sim.plug("eth0");
     sim.wait(Span::secs(5));
     assert_eq!(sim.alerts(), NONE);
@@ -242,7 +280,10 @@ fn a_nic_that_does_not_come_back_from_a_reboot_keeps_its_alert() {
     sim.kernel.links.remove(0);
     sim.reboot();
     sim.wait(Span::mins(20));
-    assert_eq!((sim.alerts(), sim.health(PCI0)), (vec![ETH0_DOWN[0].into()], Health::Unhealthy));
+    assert_eq!(
+        (sim.alerts(), sim.health(PCI0)),
+        (vec![ETH0_DOWN[0].into()], Health::Unhealthy)
+    );
     sim.clear("LinkDown").unwrap();
     assert_eq!(sim.alerts(), NONE);
 }
@@ -277,7 +318,10 @@ fn a_hold_that_ran_out_while_the_agent_was_stopped_proves_nothing() {
     sim.link("eth0").state.carrier = false;
     sim.pass(Span::secs(20));
     sim.restart();
-    assert_eq!((sim.status().conditions, sim.transitions.len()), (before, 1));
+    assert_eq!(
+        (sim.status().conditions, sim.transitions.len()),
+        (before, 1)
+    );
 }
 
 #[test]
@@ -285,7 +329,10 @@ fn a_pci_link_keeps_its_alert_through_a_rename() {
     let mut sim = node(json!({}));
     sim.pull("eth0");
     sim.change("eth0", |link| link.name = "uplink".into());
-    assert_eq!((sim.health("uplink"), sim.ever_raised()), (Health::Unhealthy, vec!["LinkDown"]));
+    assert_eq!(
+        (sim.health("uplink"), sim.ever_raised()),
+        (Health::Unhealthy, vec!["LinkDown"])
+    );
 }
 
 #[test]
@@ -301,7 +348,9 @@ fn two_ports_of_one_pci_function_make_one_alert_that_lasts_while_either_is_down(
 
 #[test]
 fn vfs_come_and_go_without_an_alert() {
-    let mut sim = node(json!({"links": {"include": ["eth*"], "expected": [{"driver": "mlx5_core", "minUp": 2}]}}));
+    let mut sim = node(
+        json!({"links": {"include": ["eth*"], "expected": [{"driver": "mlx5_core", "minUp": 2}]}}),
+    );
     for _ in 0..3 {
         for index in 0..8 {
             let mut vf = nic(&format!("eth0v{index}"), &format!("85:00.{index}"));
@@ -319,7 +368,10 @@ fn vfs_come_and_go_without_an_alert() {
 #[test]
 fn a_survey_that_began_before_an_event_does_not_undo_it() {
     let mut sim = node(json!({}));
-    let stale = crate::facts::link::LinkSurvey { begun: sim.now.boot, ..sim.kernel.clone() };
+    let stale = crate::facts::link::LinkSurvey {
+        begun: sim.now.boot,
+        ..sim.kernel.clone()
+    };
     sim.wait(Span::millis(1));
     sim.pull("eth0");
     sim.tell(Fact::Link(LinkFact::Survey(stale.into())));
@@ -333,8 +385,17 @@ fn a_message_that_an_edge_overtook_does_not_undo_the_edge() {
     let (stale, early) = (sim.link("eth0").state.clone(), sim.now);
     sim.wait(Span::millis(1));
     let (address, name) = (stale.address, stale.name.clone());
-    sim.tell(Fact::Link(LinkFact::Edge { address, name, carrier: false, carrier_losses: 1, commanded: false }));
-    sim.engine.step(&Observation { at: early, fact: Fact::Link(LinkFact::State(stale)) });
+    sim.tell(Fact::Link(LinkFact::Edge {
+        address,
+        name,
+        carrier: false,
+        carrier_losses: 1,
+        commanded: false,
+    }));
+    sim.engine.step(&Observation {
+        at: early,
+        fact: Fact::Link(LinkFact::State(stale)),
+    });
     sim.wait(Span::mins(1));
     assert_eq!(sim.alerts(), ETH0_DOWN);
 }
@@ -355,19 +416,32 @@ fn an_expected_link_has_the_grace_of_the_boot_on_a_first_start() {
 
 #[test]
 fn the_probe_is_told_which_virtual_links_matter() {
-    let sim = Sim::with_links(json!({"links": {"include": ["ib*", "tap0"]}}), vec![software("ib0", "veth")]);
-    let Some(Request::Link(interest)) = sim.requests.iter().rfind(|request| matches!(request, Request::Link(_))) else {
+    let sim = Sim::with_links(
+        json!({"links": {"include": ["ib*", "tap0"]}}),
+        vec![software("ib0", "veth")],
+    );
+    let Some(Request::Link(interest)) = sim
+        .requests
+        .iter()
+        .rfind(|request| matches!(request, Request::Link(_)))
+    else {
         panic!("no request");
     };
     let covers = |index, name, kind| interest.covers(LinkAddress::here(index), name, kind);
-    assert!(covers(1, "renamed", Some("veth")) && covers(7, "ib9", Some("veth")) && covers(7, "tap0", Some("tun")));
+    assert!(
+        covers(1, "renamed", Some("veth"))
+            && covers(7, "ib9", Some("veth"))
+            && covers(7, "tap0", Some("tun"))
+    );
     assert!(covers(7, "eno1", None) && covers(7, "uplink", Some("bond")));
     assert!(!covers(7, "tap01", Some("tun")) && !covers(7, "veth12", Some("veth")));
 }
 
 #[test]
 fn links_past_the_bound_are_reported() {
-    let links = (0..4100).map(|index| software(&format!("v{index}"), "veth")).collect();
+    let links = (0..4100)
+        .map(|index| software(&format!("v{index}"), "veth"))
+        .collect();
     let status = Sim::with_links(json!({"links": {"include": ["v*"]}}), links).status();
     assert_eq!(status.devices.len(), 4096);
     assert!(status.overflows["watched links"] >= 4);

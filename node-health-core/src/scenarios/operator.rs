@@ -12,8 +12,17 @@ use crate::{
 };
 
 fn raise(id: &str, until: Option<Timestamp>) -> Command {
-    let (message, tenant_message) = (Some("rack\x1b[2J move\n".into()), Some("Please evacuate.".into()));
-    Command::Raise(operator::OperatorAlert { id: id.into(), severity: Severity::Critical, message, tenant_message, until })
+    let (message, tenant_message) = (
+        Some("rack\x1b[2J move\n".into()),
+        Some("Please evacuate.".into()),
+    );
+    Command::Raise(operator::OperatorAlert {
+        id: id.into(),
+        severity: Severity::Critical,
+        message,
+        tenant_message,
+        until,
+    })
 }
 
 #[test]
@@ -21,21 +30,34 @@ fn an_operator_alert_outlasts_restarts_and_reboots_until_it_is_cleared() {
     let mut sim = node(json!({}));
     sim.command(raise("Evacuate", None)).unwrap();
     let alert = sim.alert("Evacuate").unwrap();
-    assert_eq!((alert.message.as_str(), alert.tenant_message.as_deref()), ("rack?[2J move", Some("Please evacuate.")));
+    assert_eq!(
+        (alert.message.as_str(), alert.tenant_message.as_deref()),
+        ("rack?[2J move", Some("Please evacuate."))
+    );
     sim.restart();
     sim.reboot();
     sim.wait(Span::mins(6000));
-    assert_eq!((sim.alert("Evacuate"), sim.condition(OperatorAlert)), (Some(alert), True));
+    assert_eq!(
+        (sim.alert("Evacuate"), sim.condition(OperatorAlert)),
+        (Some(alert), True)
+    );
     assert!(!sim.clear("Evacuate").unwrap().still_present);
     assert_eq!(sim.condition(OperatorAlert), False);
-    assert!(matches!(sim.transitions.last(), Some(Transition::Cleared { by_operator: true, .. })));
+    assert!(matches!(
+        sim.transitions.last(),
+        Some(Transition::Cleared {
+            by_operator: true,
+            ..
+        })
+    ));
     assert!(matches!(sim.clear("Evacuate"), Err(Refusal::NotFound(_))));
 }
 
 #[test]
 fn an_operator_alert_expires_by_the_wall_clock_across_a_reboot() {
     let mut sim = node(json!({}));
-    sim.command(raise("Evacuate", Some(sim.now.wall + Span::mins(60).0))).unwrap();
+    sim.command(raise("Evacuate", Some(sim.now.wall + Span::mins(60).0)))
+        .unwrap();
     sim.reboot();
     sim.wait(Span::mins(54));
     assert_eq!(sim.condition(OperatorAlert), True);
@@ -46,7 +68,8 @@ fn an_operator_alert_expires_by_the_wall_clock_across_a_reboot() {
 #[test]
 fn a_stepped_wall_clock_moves_expiries_but_no_duration() {
     let mut sim = node(json!({}));
-    sim.command(raise("Evacuate", Some(sim.now.wall + Span::mins(60).0))).unwrap();
+    sim.command(raise("Evacuate", Some(sim.now.wall + Span::mins(60).0)))
+        .unwrap();
     sim.change("eth0", |link| link.carrier_losses += 3);
     sim.now.wall += Span::mins(120).0;
     sim.wait(Span::secs(30));
@@ -59,11 +82,27 @@ fn a_stepped_wall_clock_moves_expiries_but_no_duration() {
 #[test]
 fn bad_operator_alerts_are_refused_with_the_cause() {
     let mut sim = node(json!({}));
-    for (id, cause) in [("", "not an alert id"), ("a b", "not an alert id"), ("LinkDown", "built-in")] {
-        assert!(sim.command(raise(id, None)).unwrap_err().to_string().contains(cause), "{id}");
+    for (id, cause) in [
+        ("", "not an alert id"),
+        ("a b", "not an alert id"),
+        ("LinkDown", "built-in"),
+    ] {
+        assert!(
+            sim.command(raise(id, None))
+                .unwrap_err()
+                .to_string()
+                .contains(cause),
+            "{id}"
+        );
     }
-    assert!(sim.command(raise("Late", Some(sim.now.wall))).unwrap_err().to_string().contains("expired"));
-    (0..operator::MAX_ALERTS).for_each(|index| drop(sim.command(raise(&format!("A{index}"), None)).unwrap()));
+    assert!(
+        sim.command(raise("Late", Some(sim.now.wall)))
+            .unwrap_err()
+            .to_string()
+            .contains("expired")
+    );
+    (0..operator::MAX_ALERTS)
+        .for_each(|index| drop(sim.command(raise(&format!("A{index}"), None)).unwrap()));
     assert_eq!(sim.command(raise("OneMore", None)), Err(Refusal::TooMany));
     assert!(sim.command(raise("A0", None)).is_ok());
 }
@@ -73,8 +112,16 @@ fn clearing_link_down_forgets_that_the_port_had_carrier_and_says_that_it_has_non
     let mut sim = node(json!({}));
     sim.pull("eth0");
     sim.pull("eth1");
-    let done = sim.command(Command::Clear { id: "LinkDown".into(), target: Some("eth1".into()) }).unwrap();
-    assert!(done.still_present && done.message.contains("unused"), "{done:?}");
+    let done = sim
+        .command(Command::Clear {
+            id: "LinkDown".into(),
+            target: Some("eth1".into()),
+        })
+        .unwrap();
+    assert!(
+        done.still_present && done.message.contains("unused"),
+        "{done:?}"
+    );
     sim.reboot();
     sim.wait(Span::mins(20));
     assert_eq!(sim.alerts(), ETH0_DOWN);
@@ -97,20 +144,32 @@ fn clearing_the_alert_of_an_expected_link_changes_nothing() {
 fn in_a_silence_new_alerts_warn_and_withdraw_their_devices_while_old_ones_stand() {
     let mut sim = node(json!({}));
     sim.pull("eth0");
-    sim.command(Command::Silence { until: sim.now.wall + Span::mins(30).0 }).unwrap();
+    sim.command(Command::Silence {
+        until: sim.now.wall + Span::mins(30).0,
+    })
+    .unwrap();
     sim.pull("eth1");
     sim.reboot();
-    assert_eq!(sim.alerts(), [ETH0_DOWN[0], "warning LinkDown 0000:84:00.1"]);
+    assert_eq!(
+        sim.alerts(),
+        [ETH0_DOWN[0], "warning LinkDown 0000:84:00.1"]
+    );
     assert_eq!(sim.health("eth1"), Health::Unhealthy);
     sim.wait(Span::mins(25));
-    assert_eq!(sim.alerts(), [ETH0_DOWN[0], "critical LinkDown 0000:84:00.1"]);
+    assert_eq!(
+        sim.alerts(),
+        [ETH0_DOWN[0], "critical LinkDown 0000:84:00.1"]
+    );
     assert!(sim.transitions.contains(&Transition::Silence(None)));
 }
 
 #[test]
 fn a_silence_on_the_node_ends_with_its_annotation() {
     let mut sim = node(json!({}));
-    sim.tell(Fact::Node(NodeView { ready: None, silence_until: Some(sim.now.wall + Span::mins(30).0) }));
+    sim.tell(Fact::Node(NodeView {
+        ready: None,
+        silence_until: Some(sim.now.wall + Span::mins(30).0),
+    }));
     sim.pull("eth0");
     sim.restart();
     assert_eq!(sim.condition(NetworkLinkProblem), False);

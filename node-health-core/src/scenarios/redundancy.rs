@@ -22,12 +22,21 @@ fn members_that_go_down_in_turn_only_warn_and_then_the_bond_is_down() {
     let mut sim = bonded();
     sim.pull("eth0");
     assert_eq!(sim.alerts(), ["warning LinkDown 0000:84:00.0"]);
-    assert_eq!((sim.health("eth0"), sim.health("bond0")), (Health::Unhealthy, Health::Healthy));
+    assert_eq!(
+        (sim.health("eth0"), sim.health("bond0")),
+        (Health::Unhealthy, Health::Healthy)
+    );
     assert_eq!(sim.alert("LinkDown").unwrap().tenant_message, None);
     sim.pull("eth1");
     sim.pull("bond0");
-    let members = ["warning LinkDown 0000:84:00.0", "warning LinkDown 0000:84:00.1"];
-    assert_eq!(sim.alerts(), ["critical LinkDown bond0", members[0], members[1]]);
+    let members = [
+        "warning LinkDown 0000:84:00.0",
+        "warning LinkDown 0000:84:00.1",
+    ];
+    assert_eq!(
+        sim.alerts(),
+        ["critical LinkDown bond0", members[0], members[1]]
+    );
 }
 
 #[test]
@@ -43,7 +52,9 @@ fn a_bridge_is_no_redundancy() {
     let mut sim = node(json!({"links": {"include": ["br0"]}}));
     sim.add(software("br0", "bridge"));
     let bridge = sim.link("br0").state.address.index;
-    sim.change("eth0", |link| (link.master, link.carrier) = (Some(bridge), false));
+    sim.change("eth0", |link| {
+        (link.master, link.carrier) = (Some(bridge), false)
+    });
     assert_eq!(sim.alerts(), ETH0_DOWN);
 }
 
@@ -55,7 +66,9 @@ fn routine_work_on_every_member_is_no_fault_of_the_bond() {
     }
     sim.pull("bond0");
     sim.wait(Span::secs(10));
-    ["eth0", "eth1", "bond0"].into_iter().for_each(|name| sim.plug(name));
+    ["eth0", "eth1", "bond0"]
+        .into_iter()
+        .for_each(|name| sim.plug(name));
     sim.wait(Span::mins(1));
     assert_eq!(sim.ever_raised(), NONE);
 }
@@ -67,7 +80,11 @@ fn a_group_has_carrier_while_any_member_has_it() {
         for member in ["eth0", "eth1"] {
             sim.pull(member);
             sim.wait(Span::secs(40));
-            assert!(sim.alerts().iter().all(|alert| alert.starts_with("warning")));
+            assert!(
+                sim.alerts()
+                    .iter()
+                    .all(|alert| alert.starts_with("warning"))
+            );
             sim.plug(member);
         }
     }
@@ -76,7 +93,11 @@ fn a_group_has_carrier_while_any_member_has_it() {
     assert_eq!(sim.alerts()[0], "critical LinkDown eth0+eth1");
     sim.plug("eth1");
     sim.wait(Span::secs(5));
-    assert!(sim.alerts().iter().all(|alert| alert.starts_with("warning")));
+    assert!(
+        sim.alerts()
+            .iter()
+            .all(|alert| alert.starts_with("warning"))
+    );
 }
 
 #[test]
@@ -87,14 +108,22 @@ fn with_one_member_dead_the_flaps_of_the_other_are_the_groups() {
         sim.wait(Span::secs(30));
         sim.change("eth1", |link| link.carrier_losses += 1);
     }
-    let members = ["warning LinkDown 0000:84:00.0", "warning LinkFlapping 0000:84:00.1"];
-    assert_eq!(sim.alerts(), ["critical LinkFlapping eth0+eth1", members[0], members[1]]);
+    let members = [
+        "warning LinkDown 0000:84:00.0",
+        "warning LinkFlapping 0000:84:00.1",
+    ];
+    assert_eq!(
+        sim.alerts(),
+        ["critical LinkFlapping eth0+eth1", members[0], members[1]]
+    );
 }
 
 #[test]
 fn a_group_is_down_when_its_last_live_member_is_set_down_or_removed() {
-    let ends: [fn(&mut Sim); 2] =
-        [|sim| sim.change("eth1", |link| link.admin_up = false), |sim| drop(sim.remove("eth1", None))];
+    let ends: [fn(&mut Sim); 2] = [
+        |sim| sim.change("eth1", |link| link.admin_up = false),
+        |sim| drop(sim.remove("eth1", None)),
+    ];
     for end in ends {
         let mut sim = grouped();
         sim.pull("eth0");
@@ -106,7 +135,8 @@ fn a_group_is_down_when_its_last_live_member_is_set_down_or_removed() {
 
 #[test]
 fn a_group_whose_expected_members_are_all_missing_is_down() {
-    let mut sim = node(json!({"links": {"expected": ["eth0", "eth1"], "redundant": [["eth0", "eth1"]]}}));
+    let mut sim =
+        node(json!({"links": {"expected": ["eth0", "eth1"], "redundant": [["eth0", "eth1"]]}}));
     sim.remove("eth0", None);
     sim.wait(Span::mins(11));
     assert_eq!(sim.alerts(), ["warning LinkMissing eth0"]);
@@ -125,5 +155,8 @@ fn a_groups_alert_outlasts_a_reboot_and_ends_with_the_group() {
     assert_eq!(sim.ever_raised().len(), 3);
     assert_eq!(sim.alerts()[0], "critical LinkDown eth0+eth1");
     sim.configure(json!({}));
-    assert_eq!(sim.alerts(), [ETH0_DOWN[0], "critical LinkDown 0000:84:00.1"]);
+    assert_eq!(
+        sim.alerts(),
+        [ETH0_DOWN[0], "critical LinkDown 0000:84:00.1"]
+    );
 }

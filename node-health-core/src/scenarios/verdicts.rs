@@ -17,9 +17,20 @@ fn what_a_failed_sensor_cannot_see_is_unknown_yet_still_offered() {
     let mut sim = node(json!({}));
     sim.sensor(Sensor::Link, SensorState::Failed);
     let status = sim.status();
-    assert_eq!((status.state, sim.condition(NetworkLinkProblem)), (NodeState::Unknown, Unknown));
-    assert!(status.devices.iter().all(|device| device.health == Health::Unknown && device.offered));
-    assert_eq!((sim.condition(PcieProblem), sim.condition(RebootRecommended)), (False, Unknown));
+    assert_eq!(
+        (status.state, sim.condition(NetworkLinkProblem)),
+        (NodeState::Unknown, Unknown)
+    );
+    assert!(
+        status
+            .devices
+            .iter()
+            .all(|device| device.health == Health::Unknown && device.offered)
+    );
+    assert_eq!(
+        (sim.condition(PcieProblem), sim.condition(RebootRecommended)),
+        (False, Unknown)
+    );
 }
 
 #[test]
@@ -27,7 +38,10 @@ fn a_critical_alert_outranks_a_failed_sensor() {
     let mut sim = node(json!({}));
     sim.pull("eth0");
     sim.sensor(Sensor::Link, SensorState::Failed);
-    assert_eq!((sim.status().state, sim.condition(NetworkLinkProblem)), (NodeState::Unhealthy, True));
+    assert_eq!(
+        (sim.status().state, sim.condition(NetworkLinkProblem)),
+        (NodeState::Unhealthy, True)
+    );
 }
 
 #[test]
@@ -35,7 +49,13 @@ fn only_an_unsupported_lead_sensor_makes_its_condition_unknown_and_the_node_stay
     let mut sim = node(json!({}));
     sim.sensor(Sensor::Pcie, SensorState::Unsupported);
     sim.sensor(Sensor::Rdma, SensorState::Unsupported);
-    assert_eq!((sim.condition(PcieProblem), sim.condition(NetworkLinkProblem)), (Unknown, False));
+    assert_eq!(
+        (
+            sim.condition(PcieProblem),
+            sim.condition(NetworkLinkProblem)
+        ),
+        (Unknown, False)
+    );
     assert_eq!(sim.status().state, NodeState::Healthy);
 }
 
@@ -47,7 +67,13 @@ fn a_sensor_that_never_reports_holds_up_the_first_verdict_only_so_long() {
     assert!(!sim.engine.is_ready());
     sim.wait(Span::secs(20));
     assert!(sim.engine.is_ready());
-    assert_eq!((sim.condition(PcieProblem), sim.condition(NetworkLinkProblem)), (Unknown, Unknown));
+    assert_eq!(
+        (
+            sim.condition(PcieProblem),
+            sim.condition(NetworkLinkProblem)
+        ),
+        (Unknown, Unknown)
+    );
 }
 
 #[test]
@@ -64,7 +90,10 @@ fn a_restart_moves_no_transition_time() {
 fn observe_only_tells_the_truth_but_offers_every_device() {
     let mut sim = node(json!({"observeOnly": true}));
     sim.pull("eth0");
-    assert_eq!((sim.alerts(), sim.health("eth0")), (vec![ETH0_DOWN[0].into()], Health::Unhealthy));
+    assert_eq!(
+        (sim.alerts(), sim.health("eth0")),
+        (vec![ETH0_DOWN[0].into()], Health::Unhealthy)
+    );
     assert!(sim.status().devices.iter().all(|device| device.offered));
 }
 
@@ -73,12 +102,18 @@ fn a_fault_that_ended_while_the_agent_was_disabled_does_not_come_back() {
     let mut sim = node(json!({}));
     sim.pull("eth0");
     sim.configure(json!({"enabled": false}));
-    assert_eq!((sim.alerts(), sim.status().state), (vec![], NodeState::Unknown));
+    assert_eq!(
+        (sim.alerts(), sim.status().state),
+        (vec![], NodeState::Unknown)
+    );
     sim.link("eth0").state.carrier = true;
     sim.configure(json!({}));
     sim.survey();
     sim.sensor(Sensor::Link, SensorState::Active);
-    assert_eq!((sim.alerts(), sim.ever_raised()), (vec![], vec!["LinkDown"]));
+    assert_eq!(
+        (sim.alerts(), sim.ever_raised()),
+        (vec![], vec!["LinkDown"])
+    );
 }
 
 #[test]
@@ -92,12 +127,25 @@ fn the_vfs_of_a_pf_without_carrier_are_not_offered() {
     };
     let mut sim = node(json!({}));
     let (vf0, vf1) = ("0000:85:00.0", "0000:85:00.1");
-    let bus = vec![function(PCI0, None), function(PCI1, None), function(vf0, Some(PCI0)), function(vf1, Some(PCI1))];
+    let bus = vec![
+        function(PCI0, None),
+        function(PCI1, None),
+        function(vf0, Some(PCI0)),
+        function(vf1, Some(PCI1)),
+    ];
     sim.tell(Fact::Hardware(HardwareFact::Topology(bus)));
     sim.pull("eth0");
     let status = sim.status();
-    let withdrawn: Vec<_> = status.devices.iter().filter(|device| !device.offered).map(|device| &device.id).collect();
-    assert_eq!((withdrawn, sim.alerts()), (vec![&PCI0.into(), &vf0.into()], vec![ETH0_DOWN[0].into()]));
+    let withdrawn: Vec<_> = status
+        .devices
+        .iter()
+        .filter(|device| !device.offered)
+        .map(|device| &device.id)
+        .collect();
+    assert_eq!(
+        (withdrawn, sim.alerts()),
+        (vec![&PCI0.into(), &vf0.into()], vec![ETH0_DOWN[0].into()])
+    );
 }
 
 #[test]
@@ -106,6 +154,12 @@ fn every_rule_names_only_thresholds_that_exist() {
     for kind in crate::detectors::kinds() {
         let text = kind.fill(&[kind.fires, kind.clears, kind.advice].concat(), &config);
         assert!(!text.contains('{'), "{text}");
-        assert!(kind.thresholds.iter().all(|threshold| threshold.alert == kind.id), "{}", kind.id);
+        assert!(
+            kind.thresholds
+                .iter()
+                .all(|threshold| threshold.alert == kind.id),
+            "{}",
+            kind.id
+        );
     }
 }
