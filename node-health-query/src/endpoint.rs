@@ -4,7 +4,7 @@
 //! not followed, so a token goes only where it was aimed.
 
 use std::error::Error;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -110,13 +110,14 @@ impl Endpoint {
             Transport::Tcp { host, port, tls } => {
                 let stream = TcpStream::connect((host.as_str(), *port))
                     .await
-                    .map_err(brief)?;
+                    .map_err(|error| self.brief(error))?;
                 let Some(tls) = tls else {
                     return self.exchange(stream, path).await;
                 };
                 let name = ServerName::try_from(host.clone()).context("TLS")?;
                 let stream = TlsConnector::from(tls.clone()).connect(name, stream).await;
-                self.exchange(stream.map_err(brief)?, path).await
+                self.exchange(stream.map_err(|error| self.brief(error))?, path)
+                    .await
             }
         }
     }
@@ -134,15 +135,15 @@ impl Endpoint {
         let request = request.body(Empty::<Bytes>::new())?;
 
         let handshake = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await;
-        let (mut sender, connection) = handshake.map_err(brief)?;
+        let (mut sender, connection) = handshake.map_err(|error| self.brief(error))?;
         let connection = tokio::spawn(connection);
         let response = match sender.send_request(request).await {
             Ok(response) => response,
             // When the connection failed before the request left, it alone knows why.
             Err(error) if error.is_canceled() || error.is_closed() => {
-                return Err(brief(connection.await?.err().unwrap_or(error)));
+                return Err(self.brief(connection.await?.err().unwrap_or(error)));
             }
-            Err(error) => return Err(brief(error)),
+            Err(error) => return Err(self.brief(error)),
         };
         match response.status() {
             StatusCode::OK => {}
@@ -155,23 +156,32 @@ impl Endpoint {
 
         let (mut frames, mut body) = (response.into_body(), Vec::new());
         while let Some(frame) = frames.frame().await {
-            let data = frame.map_err(brief)?.into_data().unwrap_or_default();
+            let data = frame
+                .map_err(|error| self.brief(error))?
+                .into_data()
+                .unwrap_or_default();
             let fits = body.len() + data.len() <= MAX_BODY_MIB << 20;
             ensure!(fits, "the reply is over {MAX_BODY_MIB} MiB");
             body.extend_from_slice(&data);
         }
         Ok(body)
     }
-}
 
-/// Keeps the root cause alone: the whole chain would not fit on the line.
-fn brief(error: impl Error + Send + Sync + 'static) -> anyhow::Error {
-    let error = anyhow::Error::new(error);
-    let root = error.root_cause();
-    let inner = root.downcast_ref().and_then(io::Error::get_ref);
-    match inner.and_then(|inner| inner.downcast_ref()) {
-        Some(tls) => anyhow!(tls::cause(tls)),
-        None => anyhow!(root.to_string()),
+    /// Keeps the root cause alone: the whole chain would not fit on the line.
+    fn brief(&self, error: impl Error + Send + Sync + 'static) -> anyhow::Error {
+        let error = anyhow::Error::new(error);
+        let root = error.root_cause();
+        let io = root.downcast_ref::<io::Error>();
+        if let Some(tls) = io.and_then(|io| io.get_ref()?.downcast_ref()) {
+            return anyhow!(tls::cause(tls));
+        }
+        match io.map(io::Error::kind) {
+            // A server that refuses our certificate may hang up before we have read its alert.
+            Some(kind @ (ErrorKind::ConnectionReset | ErrorKind::BrokenPipe)) if self.is_tls() => {
+                anyhow!("TLS: refused by the server: {kind}")
+            }
+            _ => anyhow!(root.to_string()),
+        }
     }
 }
 

@@ -1,11 +1,13 @@
 //! What a plugin hands to node-problem-detector or SLURM: one short line and an exit code.
 
+use std::error::Error;
 use std::io::Write;
 use std::process::ExitCode;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::Result;
+use clap::error::ContextKind;
 
 /// node-problem-detector cuts a message at 80 bytes, even inside a character. Ours fit in 80
 /// with their newline.
@@ -43,6 +45,10 @@ impl Outcome {
 
     /// A wrong command line says nothing about the node.
     pub fn usage(error: &clap::Error) -> Self {
+        // clap puts the reason after the value, where a long value pushes it off the line.
+        if let (Some(reason), Some(flag)) = (error.source(), error.get(ContextKind::InvalidArg)) {
+            return Self::new(Verdict::Unknown, &format!("usage: {flag}: {reason}"));
+        }
         let text = error.to_string();
         let cause = text.split("\n\n").next().unwrap_or_default();
         let cause = cause.trim_start_matches("error: ").replace(

@@ -1,10 +1,208 @@
 //! `node-health check`.
 
-use std::process::ExitCode;
+use std::{process::ExitCode, time::Duration};
+
+use node_health_core::{
+    alerts::{Alert, ConditionType},
+    config::Mode,
+    sensor::SensorState,
+    status::{ConditionStatus, Health, NodeState, Status},
+    tenant::TenantView,
+};
+use node_health_query::{Outcome, Verdict};
+
+use super::client::AgentArgs;
+
+/// A prolog holds up a job. With the start of the process, the answer comes within 3 s.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Judge this condition, such as NetworkLinkProblem, and not the whole node
+    #[arg(long, value_name = "TYPE")]
+    condition: Option<ConditionType>,
+    /// Judge this device, by PCI address or interface name
+    #[arg(long, value_name = "ID")]
+    device: Option<String>,
+    /// Judge what a tenant sees
+    #[arg(long)]
+    tenant: bool,
+    #[command(flatten)]
+    agent: AgentArgs,
+}
 
-pub fn run(_: Args) -> ExitCode {
-    ExitCode::from(2)
+pub fn run(args: Args) -> ExitCode {
+    let outcome = match args.agent.status(PATIENCE) {
+        Ok(status) => judge(&args, &status),
+        Err(error) => Outcome::new(Verdict::Unknown, &format!("{error:#}")),
+    };
+    outcome.report()
+}
+
+fn judge(args: &Args, status: &Status) -> Outcome {
+    if status.mode != Mode::Active {
+        return Outcome::new(
+            Verdict::Fine,
+            &format!("not judged: the agent's mode is {}", status.mode),
+        );
+    }
+    let asked = [
+        args.condition.map(|kind| condition(status, kind)),
+        args.device.as_deref().map(|name| device(status, name)),
+        args.tenant.then(|| tenant(status)),
+    ];
+    let worst = asked
+        .into_iter()
+        .flatten()
+        .min_by_key(|outcome| match outcome.verdict {
+            Verdict::Problem => 0,
+            Verdict::Unknown => 1,
+            Verdict::Fine => 2,
+        });
+    worst.unwrap_or_else(|| node(status))
+}
+
+fn verdict(state: NodeState) -> Verdict {
+    match state {
+        NodeState::Healthy | NodeState::Degraded => Verdict::Fine,
+        NodeState::Unhealthy => Verdict::Problem,
+        NodeState::Unknown => Verdict::Unknown,
+    }
+}
+
+/// The first alert, and how many more there are.
+fn summary<'a>(mut alerts: impl Iterator<Item = &'a Alert>) -> String {
+    match (alerts.next(), alerts.count()) {
+        (None, _) => String::new(),
+        (Some(first), 0) => format!("{}: {}", first.title(), first.message),
+        (Some(first), more) => format!("{} (+{more}): {}", first.title(), first.message),
+    }
+}
+
+fn node(status: &Status) -> Outcome {
+    let alerts = status.alerts.iter();
+    let line = match status.state {
+        NodeState::Healthy => "healthy".to_owned(),
+        NodeState::Degraded => format!("degraded: {}", summary(alerts)),
+        NodeState::Unhealthy => summary(alerts.filter(|alert| alert.is_critical())),
+        NodeState::Unknown => format!("unknown: {}", doubt(status)),
+    };
+    Outcome::new(verdict(status.state), &line)
+}
+
+/// Why the node's state is unknown.
+fn doubt(status: &Status) -> String {
+    let mut sensors = status.sensors.iter();
+    let mut doubtful = status
+        .alerts
+        .iter()
+        .filter(|alert| alert.is_doubtful())
+        .peekable();
+    match sensors.find(|sensor| sensor.state == SensorState::Failed) {
+        Some(sensor) => format!("the {} sensor failed: {}", sensor.name, sensor.detail),
+        None if doubtful.peek().is_some() => summary(doubtful),
+        None => "no sensor is active".to_owned(),
+    }
+}
+
+fn condition(status: &Status, kind: ConditionType) -> Outcome {
+    match status
+        .condition(kind)
+        .map(|found| (found.status, &found.message))
+    {
+        Some((ConditionStatus::False, _)) => {
+            Outcome::new(Verdict::Fine, &format!("{kind} is False"))
+        }
+        Some((ConditionStatus::True, _)) => {
+            let causes = status
+                .alerts
+                .iter()
+                .filter(|alert| alert.conditions().any(|own| own == kind));
+            Outcome::new(Verdict::Problem, &summary(causes))
+        }
+        Some((ConditionStatus::Unknown, why)) => {
+            Outcome::new(Verdict::Unknown, &format!("unknown: {why}"))
+        }
+        None => Outcome::new(
+            Verdict::Unknown,
+            &format!("the agent does not report {kind}"),
+        ),
+    }
+}
+
+fn device(status: &Status, name: &str) -> Outcome {
+    let Some(device) = status.device(name) else {
+        return Outcome::new(
+            Verdict::Unknown,
+            &format!("no such device is watched: {name}"),
+        );
+    };
+    match device.health {
+        Health::Healthy => Outcome::new(Verdict::Fine, &format!("{name} is healthy")),
+        Health::Unknown => {
+            Outcome::new(Verdict::Unknown, &format!("unknown: no sensor sees {name}"))
+        }
+        Health::Unhealthy => {
+            let mut alerts = status.alerts.iter();
+            let own = alerts.find(|alert| alert.target == device.id && alert.withdraws_device());
+            let cause = own.map_or("its PF or bridge is", |alert| &alert.id);
+            Outcome::new(Verdict::Problem, &format!("{name} is unhealthy: {cause}"))
+        }
+    }
+}
+
+fn tenant(status: &Status) -> Outcome {
+    let view = TenantView::of(status);
+    let line = match (view.state, view.alerts.first()) {
+        (NodeState::Unhealthy, Some(alert)) => format!("{}: {}", alert.id, alert.message),
+        (NodeState::Degraded, Some(alert)) => format!("degraded: {}: {}", alert.id, alert.message),
+        (state, _) => state.to_string(),
+    };
+    Outcome::new(verdict(view.state), &line)
+}
+
+#[cfg(test)]
+mod tests {
+    use node_health_core::{
+        engine::Engine,
+        facts::{Fact, Observation},
+        sensor::Sensor,
+    };
+
+    use super::*;
+
+    #[test]
+    fn a_failed_sensor_cannot_tell_and_says_why() {
+        let mut engine = Engine::default();
+        let started = Fact::Started {
+            boot_id: "boot".into(),
+            config: Default::default(),
+        };
+        let reports = Sensor::ALL.iter().map(|&sensor| Fact::Sensor {
+            sensor,
+            state: if sensor == Sensor::Pcie {
+                SensorState::Failed
+            } else {
+                SensorState::Active
+            },
+            detail: "no BTF".into(),
+        });
+        for fact in [started].into_iter().chain(reports) {
+            engine.step(&Observation {
+                at: engine.now(),
+                fact,
+            });
+        }
+        let status = engine.status();
+        let unknown = |line| Outcome::new(Verdict::Unknown, line);
+        assert_eq!(
+            node(&status),
+            unknown("unknown: the pcie sensor failed: no BTF")
+        );
+        assert_eq!(
+            condition(&status, ConditionType::PcieProblem),
+            unknown("unknown: the pcie sensor is failed: no BTF")
+        );
+        assert_eq!(tenant(&status), unknown("unknown"));
+    }
 }

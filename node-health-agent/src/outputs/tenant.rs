@@ -1,8 +1,194 @@
-//! The tenant view's listener.
+//! The tenant view's listener. The operator's services are absent from it, not merely forbidden.
 
-use crate::hub::Handle;
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use axum::{Router, extract::State, response::IntoResponse, routing::get};
+use futures_util::stream::{self, BoxStream, StreamExt};
+use http::{
+    StatusCode,
+    header::{CACHE_CONTROL, CONTENT_TYPE},
+};
+use node_health_core::{config::tenant::TenantConfig, tenant::TenantView};
+use tokio::sync::Semaphore;
+use tonic::{Request, Response, service::Routes};
+
+use super::{
+    grpc::{self, MAX_WATCHERS},
+    server::{Access, MAX_REQUEST_BYTES, tcp::Listener},
+};
+use crate::{
+    hub::Handle,
+    proto::v1::{self, tenant_server::TenantServer},
+};
+
+pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("tenant");
+
+/// A Secret may be mounted, or a port freed, some time after the config asks for it.
+const RETRY: Duration = Duration::from_secs(2);
 
 /// Binds now, so that a bad address stops the start, and spawns the rest.
-pub async fn start(_: &Handle) -> anyhow::Result<()> {
+pub async fn start(hub: &Handle) -> Result<()> {
+    let section = hub.config().borrow().tenant.clone();
+    let listener = bind(hub, &section).await?;
+    tokio::spawn(follow(hub.clone(), section, listener));
     Ok(())
+}
+
+/// A change closes the old listener first, so no one is served on terms that no longer hold.
+async fn follow(hub: Handle, mut section: TenantConfig, mut first: Option<Listener>) {
+    let mut config = hub.config();
+    loop {
+        let serve = async {
+            let listener = match first.take() {
+                Some(listener) => Some(listener),
+                None => keep_trying(&hub, &section).await,
+            };
+            match listener {
+                Some(listener) => listener.serve().await,
+                None => std::future::pending().await,
+            }
+        };
+        let changed = async {
+            let config = config.wait_for(|config| config.tenant != section).await;
+            config.map(|config| config.tenant.clone())
+        };
+        let next = tokio::select! {
+            () = serve => return,
+            next = changed => next,
+        };
+        let Ok(next) = next else { return };
+        section = next;
+    }
+}
+
+async fn keep_trying(hub: &Handle, section: &TenantConfig) -> Option<Listener> {
+    loop {
+        let result = bind(hub, section).await;
+        let warning = result.as_ref().err().map(|error| format!("{error:#}"));
+        hub.warn("tenant", warning).await;
+        match result {
+            Ok(listener) => return listener,
+            Err(_) => tokio::time::sleep(RETRY).await,
+        }
+    }
+}
+
+async fn bind(hub: &Handle, section: &TenantConfig) -> Result<Option<Listener>> {
+    let TenantConfig {
+        listen,
+        tls_cert,
+        tls_client_ca,
+        bearer_token,
+    } = section.clone();
+    let Some(address) = listen else {
+        return Ok(None);
+    };
+    let access = Access {
+        tls_cert,
+        tls_client_ca,
+        bearer_token,
+    };
+    let listener = Listener::bind(address, access, router(hub).await?, &[]).await;
+    listener.map(Some).context("the tenant view is not served")
+}
+
+async fn router(hub: &Handle) -> Result<Router> {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    reporter.set_serving::<TenantServer<Tenant>>().await;
+    let routes =
+        Routes::new(service(hub)).add_service(health.max_decoding_message_size(MAX_REQUEST_BYTES));
+    let routes = grpc::with_reflection(
+        routes,
+        &[DESCRIPTORS, tonic_health::pb::FILE_DESCRIPTOR_SET],
+    )?;
+    let rest = Router::new()
+        .route("/v1/health", get(json))
+        .route("/latest/meta-data/health", get(json))
+        .with_state(hub.clone());
+    Ok(routes
+        .into_axum_router()
+        .merge(rest)
+        .fallback(super::server::not_found))
+}
+
+async fn view(hub: &Handle) -> TenantView {
+    // If the hub is stuck the request times out, where its last snapshot might say "healthy".
+    hub.visit(|_| ()).await;
+    TenantView::of(&hub.snapshots().await.latest().status)
+}
+
+async fn json(State(hub): State<Handle>) -> Result<impl IntoResponse, StatusCode> {
+    let body =
+        serde_json::to_string(&view(&hub).await).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+    // A cached "healthy" is a false one.
+    Ok((
+        [
+            (CONTENT_TYPE, "application/json"),
+            (CACHE_CONTROL, "no-store"),
+        ],
+        body + "\n",
+    ))
+}
+
+pub fn service(hub: &Handle) -> TenantServer<Tenant> {
+    let tenant = Tenant {
+        hub: hub.clone(),
+        watchers: Arc::new(Semaphore::new(MAX_WATCHERS)),
+    };
+    TenantServer::new(tenant).max_decoding_message_size(MAX_REQUEST_BYTES)
+}
+
+pub struct Tenant {
+    hub: Handle,
+    watchers: Arc<Semaphore>,
+}
+
+#[tonic::async_trait]
+impl v1::tenant_server::Tenant for Tenant {
+    type WatchStream = BoxStream<'static, tonic::Result<v1::TenantView>>;
+
+    async fn get(
+        &self,
+        _: Request<v1::TenantGetRequest>,
+    ) -> tonic::Result<Response<v1::TenantView>> {
+        Ok(Response::new(encode(view(&self.hub).await)))
+    }
+
+    async fn watch(
+        &self,
+        _: Request<v1::TenantWatchRequest>,
+    ) -> tonic::Result<Response<Self::WatchStream>> {
+        let full = |_| {
+            tonic::Status::resource_exhausted(format!(
+                "the limit of {MAX_WATCHERS} watchers is reached"
+            ))
+        };
+        let seat = Arc::clone(&self.watchers)
+            .try_acquire_owned()
+            .map_err(full)?;
+        let start = (self.hub.snapshots().await, None, seat);
+        let changes = stream::unfold(start, |(mut snapshots, last, seat)| async move {
+            loop {
+                // A message for a hidden change would tell the tenant that there was one.
+                let view = TenantView::of(&snapshots.next().await.status);
+                if last.as_ref() != Some(&view) {
+                    return Some((Ok(encode(view.clone())), (snapshots, Some(view), seat)));
+                }
+            }
+        });
+        Ok(Response::new(changes.boxed()))
+    }
+}
+
+fn encode(view: TenantView) -> v1::TenantView {
+    let alerts = view.alerts.into_iter().map(|alert| v1::TenantAlert {
+        id: alert.id.into(),
+        message: alert.message,
+        severity: alert.severity.as_str().into(),
+    });
+    v1::TenantView {
+        state: view.state.as_str().into(),
+        alerts: alerts.collect(),
+    }
 }

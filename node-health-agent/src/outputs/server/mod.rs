@@ -1,9 +1,16 @@
 //! Serves gRPC and HTTP on one listener, within limits.
+//!
+//! This file serves the Unix sockets, whose clients are root. [`tcp`] serves strangers.
+
+mod access;
+mod connection;
+mod refusal;
+pub mod tcp;
 
 use std::{io, time::Duration};
 
 use axum::Router;
-use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
+use http::HeaderMap;
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     server::conn::auto::Builder,
@@ -15,12 +22,18 @@ use tokio::{
     time::{sleep, timeout},
 };
 
+pub use self::access::Access;
+use self::refusal::{Refusal, is_grpc};
+
 pub const MAX_CONNECTIONS: usize = 128;
 pub const MAX_REQUEST_BYTES: usize = 16 * 1024;
 
 /// Connections past the limit that are told so. Any more are closed.
 const MAX_REFUSALS: usize = 32;
 const REFUSAL_TIME: Duration = Duration::from_secs(2);
+
+/// Out of files, `accept` fails at once and would spin.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 const MAX_STREAMS: u32 = 32;
 /// What is held for a stream that does not read, besides the message in hand.
@@ -46,14 +59,13 @@ where
                     refusals.spawn(timeout(REFUSAL_TIME, converse(stream, Router::new().fallback(refuse))));
                 }
                 Ok(_) => {}
-                // Most likely out of files, which a moment may cure.
-                Err(_) => sleep(Duration::from_millis(100)).await,
+                Err(_) => sleep(ACCEPT_PAUSE).await,
             }
         }
     }
 }
 
-async fn converse(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, router: Router) {
+fn protocols() -> Builder<TokioExecutor> {
     let mut builder = Builder::new(TokioExecutor::new());
     builder
         .http1()
@@ -61,10 +73,17 @@ async fn converse(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, 
         .max_buf_size(MAX_REQUEST_BYTES);
     builder
         .http2()
+        .timer(TokioTimer::new())
         .max_concurrent_streams(MAX_STREAMS)
+        .max_header_list_size(MAX_REQUEST_BYTES as u32)
         .max_send_buf_size(SEND_BUFFER_BYTES)
         .initial_stream_window_size(65_535)
         .initial_connection_window_size(65_535);
+    builder
+}
+
+async fn converse(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, router: Router) {
+    let builder = protocols();
     let served = builder.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router));
     if let Err(error) = served.await {
         tracing::debug!("a connection ended: {error}");
@@ -72,13 +91,10 @@ async fn converse(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, 
 }
 
 async fn refuse(headers: HeaderMap) -> axum::response::Response {
-    let message = format!("the limit of {MAX_CONNECTIONS} connections is reached; close some");
-    if headers
-        .get(CONTENT_TYPE)
-        .is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
-    {
-        tonic::Status::resource_exhausted(message).into_http()
-    } else {
-        axum::response::IntoResponse::into_response((StatusCode::SERVICE_UNAVAILABLE, message))
-    }
+    Refusal::Connections.response(is_grpc(&headers))
+}
+
+/// For a router with both protocols. gRPC's own fallback is a 200, which `curl -f` takes for fine.
+pub async fn not_found(headers: HeaderMap) -> axum::response::Response {
+    Refusal::NotFound.response(is_grpc(&headers))
 }

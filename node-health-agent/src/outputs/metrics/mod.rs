@@ -1,0 +1,90 @@
+//! Prometheus metrics. `docs/metrics.md` lists them.
+
+mod counters;
+mod gauges;
+
+use std::{fmt, sync::Arc};
+
+use axum::{Router, extract::State, response::IntoResponse, routing::get};
+use http::{StatusCode, header::CONTENT_TYPE};
+use prometheus_client::{
+    collector::Collector,
+    encoding::{DescriptorEncoder, EncodeMetric, prometheus_text},
+    metrics::TypedMetric,
+    registry::Registry,
+};
+
+use self::counters::Counts;
+pub use self::counters::Metrics;
+use crate::hub::{Handle, Snapshot};
+
+/// The series of one metric. Room for every function of a large node, VFs included.
+const MAX_SERIES: usize = 1024;
+
+/// `GET /metrics`.
+pub fn router(hub: &Handle) -> Router {
+    Router::new()
+        .route("/metrics", get(scrape))
+        .with_state(hub.clone())
+}
+
+async fn scrape(State(hub): State<Handle>) -> Result<impl IntoResponse, StatusCode> {
+    // If the hub is stuck the scrape fails, and shows as a silent agent and not as a healthy node.
+    hub.visit(|_| ()).await;
+    let snapshot = hub.snapshots().await.latest();
+    let page = render(snapshot, &hub.metrics).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+    Ok((
+        [(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
+        page,
+    ))
+}
+
+fn render(snapshot: Arc<Snapshot>, metrics: &Metrics) -> Result<String, fmt::Error> {
+    let mut registry = Registry::with_prefix("node_health");
+    registry.register_collector(Box::new(Scrape {
+        snapshot,
+        counts: metrics.copy(),
+    }));
+    let mut page = String::new();
+    prometheus_text::encode(&mut page, &registry)?;
+    Ok(page)
+}
+
+#[derive(Debug)]
+struct Scrape {
+    snapshot: Arc<Snapshot>,
+    counts: Counts,
+}
+
+impl Collector for Scrape {
+    fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
+        let mut page = Page(encoder);
+        gauges::write(&self.snapshot.status, &mut page)?;
+        self.counts.write(&self.snapshot.status, &mut page)
+    }
+}
+
+struct Page<'a>(DescriptorEncoder<'a>);
+
+impl Page<'_> {
+    /// Writes one metric. Each series has a value for each of `labels`.
+    fn family<'s, const N: usize, M: EncodeMetric + TypedMetric>(
+        &mut self,
+        name: &str,
+        help: &str,
+        labels: [&str; N],
+        series: impl IntoIterator<Item = ([&'s str; N], M)>,
+    ) -> fmt::Result {
+        let mut family = self.0.encode_descriptor(name, help, None, M::TYPE)?;
+        series
+            .into_iter()
+            .take(MAX_SERIES)
+            .try_for_each(|(values, metric)| {
+                let labels: Vec<_> = labels.into_iter().zip(values).collect();
+                metric.encode(family.encode_family(&labels)?)
+            })
+    }
+}
+
+#[cfg(test)]
+mod tests;
