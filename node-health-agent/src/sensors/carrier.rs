@@ -1,9 +1,164 @@
-//! The carrier sensor.
+//! The carrier sensor: each edge of a watched link as it happens, where the kernel has fentry.
+//!
+//! The link sensor counts every loss without it, so it is never `failed`.
 
-use std::convert::Infallible;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    convert::Infallible,
+    fs,
+    os::unix::fs::MetadataExt,
+};
 
-use super::{Port, Trouble};
+use anyhow::Context;
+use aya::{
+    Ebpf,
+    maps::{HashMap, MapData},
+    programs::FEntry,
+};
+use node_health_common::hardware::CarrierRecord;
+use node_health_core::{
+    facts::{
+        Fact,
+        link::{LinkAddress, LinkFact},
+    },
+    sensor::SensorState,
+    text,
+    time::BootTime,
+};
 
-pub(super) async fn run(_: &Port) -> Result<Infallible, Trouble> {
-    Err(Trouble::Unsupported("this build has no such sensor".into()))
+use super::{
+    Port, Trouble,
+    probe::{self, Globals, Ring},
+};
+
+pub(super) async fn run(port: &Port) -> Result<Infallible, Trouble> {
+    let Err(error) = listen(port).await;
+    Err(Trouble::Unsupported(format!(
+        "no fentry, so a plain NIC's edges are counted but told up to 1 s late: {error:#}"
+    )))
+}
+
+/// The inode number of our network namespace, by which the kernel knows it too.
+pub(super) fn own_namespace() -> anyhow::Result<u32> {
+    let file = fs::metadata("/proc/self/ns/net").context("cannot read /proc; mount it")?;
+    Ok(file.ino().try_into()?)
+}
+
+async fn listen(port: &Port) -> anyhow::Result<Infallible> {
+    let prepare = |globals: &mut Globals| {
+        globals.set("NAMESPACE", own_namespace()?);
+        globals.set_offsets(&[
+            ("DEV_INDEX", "net_device.ifindex"),
+            ("DEV_NAME", "net_device.name"),
+            ("DEV_NET", "net_device.nd_net.net"),
+            ("DEV_STATE", "net_device.state"),
+            ("DEV_MTU", "net_device.mtu"),
+            ("DEV_LOSSES", "net_device.carrier_down_count"),
+            ("NET_INODE", "net.ns.inum"),
+            ("TASK_FLAGS", "task_struct.flags"),
+        ])
+    };
+    let attach = |ebpf: &mut Ebpf| {
+        let program = probe::program::<FEntry>(ebpf, "carrier")?;
+        program.load("linkwatch_fire_event", &aya::Btf::from_sys_fs()?)?;
+        Ok(program.attach().map(drop)?)
+    };
+    let (mut ebpf, ()) = probe::load(probe::object!("carrier"), prepare, attach).await?;
+    let mut ring = Ring::open(&mut ebpf)?;
+    let mut map: HashMap<MapData, u32, u8> = probe::map(&mut ebpf, "WATCHED")?;
+    let mut interest = port.requests().link.subscribe();
+    interest.mark_changed();
+    let mut edges = Edges::default();
+    loop {
+        tokio::select! {
+            changed = interest.changed() => {
+                changed?;
+                let indexes = watched_indexes(&interest.borrow_and_update().addresses);
+                for (index, _) in edges.0.extract_if(.., |index, _| !indexes.contains(index)) {
+                    map.remove(&index)?;
+                }
+                for index in indexes {
+                    map.insert(index, 1, 0)?;
+                    edges.0.entry(index).or_default();
+                }
+                port.report(SensorState::Active, "eBPF fentry on linkwatch_fire_event").await;
+            }
+            batch = ring.next(probe::plain::<CarrierRecord>) => {
+                let batch = batch?;
+                for record in batch.records {
+                    if let Some(edge) = edges.take(&record) {
+                        port.send_at(BootTime(record.time), Fact::Link(edge)).await;
+                    }
+                }
+                // The link sensor's next message has the present state and the full count.
+                if batch.lost > 0 {
+                    port.lost(batch.lost).await;
+                }
+            }
+        }
+    }
+}
+
+/// The indexes of the watched links that are not in pods.
+pub(super) fn watched_indexes(addresses: &BTreeSet<LinkAddress>) -> BTreeSet<u32> {
+    let here = addresses
+        .iter()
+        .filter(|address| address.namespace.is_none());
+    here.map(|address| address.index).collect()
+}
+
+/// For each watched index, the carrier and the losses of its last edge.
+#[derive(Default)]
+struct Edges(BTreeMap<u32, Option<(bool, u32)>>);
+
+impl Edges {
+    fn take(&mut self, record: &CarrierRecord) -> Option<LinkFact> {
+        let carrier = record.flags & CarrierRecord::CARRIER != 0;
+        let now = (carrier, record.carrier_losses);
+        // The kernel calls the same function when a link turns dormant, or starts a self-test.
+        let is_edge = self.0.get_mut(&record.index)?.replace(now) != Some(now);
+        is_edge.then(|| LinkFact::Edge {
+            address: LinkAddress::here(record.index),
+            name: text::from_kernel(&record.name).into(),
+            carrier,
+            carrier_losses: record.carrier_losses,
+            commanded: record.flags & CarrierRecord::COMMANDED != 0,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sensors::fixture::mutations;
+
+    const LOSS: CarrierRecord = CarrierRecord {
+        time: 1,
+        index: 2,
+        flags: 0,
+        carrier_losses: 5,
+        mtu: 1500,
+        name: *b"eth0\0\0\0\0\0\0\0\0\0\0\0\0",
+    };
+
+    #[test]
+    fn a_call_that_changes_no_carrier_is_no_edge() {
+        let mut edges = Edges([(2, None)].into());
+        assert!(edges.take(&LOSS).is_some());
+        assert!(edges.take(&LOSS).is_none());
+        let flags = CarrierRecord::CARRIER;
+        assert!(edges.take(&CarrierRecord { flags, ..LOSS }).is_some());
+    }
+
+    #[test]
+    fn damaged_records_yield_clean_names_and_only_watched_links() {
+        let mut edges = Edges([(2, None)].into());
+        for bytes in mutations(bytemuck::bytes_of(&LOSS)) {
+            let edge = probe::plain(&bytes).and_then(|record| edges.take(&record));
+            if let Some(LinkFact::Edge { address, name, .. }) = edge {
+                assert!(address.index == 2 && !name.contains(char::is_control));
+            }
+        }
+        assert_eq!(edges.0.len(), 1);
+    }
 }

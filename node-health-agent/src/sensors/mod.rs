@@ -3,6 +3,8 @@
 pub mod btf;
 mod carrier;
 mod devlink;
+#[cfg(test)]
+mod fixture;
 pub mod link;
 pub mod netlink;
 mod pcie;
@@ -13,6 +15,7 @@ mod sandbox;
 pub mod sysfs;
 mod topology;
 mod transmit;
+mod uevent;
 
 use std::{convert::Infallible, time::Duration};
 

@@ -1,0 +1,198 @@
+//! The messages of devlink, and of the controller that numbers generic netlink's families.
+
+use std::path::Path;
+
+use node_health_core::{facts::hardware::Reporter, ids::Target, text};
+
+use crate::sensors::{
+    netlink::{attributes, number, put_attribute},
+    topology::scan,
+};
+
+/// A command, a version and two spare bytes.
+const HEADER: usize = 4;
+
+const CMD_NEW: u8 = 3;
+const CMD_DEL: u8 = 4;
+const CMD_PORT_NEW: u8 = 7;
+const CMD_PORT_DEL: u8 = 8;
+const CMD_HEALTH_REPORTER_GET: u8 = 52;
+/// Despite its name, it is sent for an error too.
+const CMD_HEALTH_REPORTER_RECOVER: u8 = 54;
+
+const BUS_NAME: u16 = 1;
+const DEV_NAME: u16 = 2;
+const PORT_INDEX: u16 = 3;
+const REPORTER: u16 = 114;
+const REPORTER_NAME: u16 = 115;
+const REPORTER_STATE: u16 = 116;
+const REPORTER_ERR_COUNT: u16 = 117;
+/// Present only if the driver has a way to recover.
+const REPORTER_AUTO_RECOVER: u16 = 121;
+
+const MAX_NAME_BYTES: usize = 64;
+
+pub(super) const DUMP: [u8; HEADER] = [CMD_HEALTH_REPORTER_GET, 1, 0, 0];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Family {
+    pub id: u16,
+    /// The multicast group `config`.
+    pub group: u32,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum News {
+    Reporter(Reporter),
+    /// A device or a port has come, gone or changed, and its reporters may have too.
+    Devices,
+}
+
+pub(super) fn family_request() -> Vec<u8> {
+    let mut request = vec![libc::CTRL_CMD_GETFAMILY as u8, 1, 0, 0];
+    put_attribute(
+        &mut request,
+        libc::CTRL_ATTR_FAMILY_NAME as u16,
+        b"devlink\0",
+    );
+    request
+}
+
+pub(super) fn family(reply: &[u8]) -> Option<Family> {
+    let body = reply.get(HEADER..)?;
+    let mut groups = attributes(find(body, libc::CTRL_ATTR_MCAST_GROUPS as u16)?);
+    let name = |group| find(group, libc::CTRL_ATTR_MCAST_GRP_NAME as u16);
+    let (_, config) = groups.find(|(_, group)| name(group) == Some(b"config\0"))?;
+    Some(Family {
+        id: u16::from_ne_bytes(*find(body, libc::CTRL_ATTR_FAMILY_ID as u16)?.first_chunk()?),
+        group: number(find(config, libc::CTRL_ATTR_MCAST_GRP_ID as u16)?)?,
+    })
+}
+
+pub(super) fn news(payload: &[u8], sys: &Path) -> Option<News> {
+    match *payload.first()? {
+        CMD_NEW | CMD_DEL | CMD_PORT_NEW | CMD_PORT_DEL => Some(News::Devices),
+        CMD_HEALTH_REPORTER_RECOVER => reporter(payload, sys).map(News::Reporter),
+        _ => None,
+    }
+}
+
+pub(super) fn reporter(payload: &[u8], sys: &Path) -> Option<Reporter> {
+    let body = payload.get(HEADER..)?;
+    let name = |bytes| text::clean(&text::from_kernel(bytes), MAX_NAME_BYTES);
+    let (bus, device) = (name(find(body, BUS_NAME)?), name(find(body, DEV_NAME)?));
+    let port = find(body, PORT_INDEX).and_then(number);
+    let port = port.map(|index| format!("/{index}")).unwrap_or_default();
+    let nest = find(body, REPORTER)?;
+    // mlx5 keeps its tx and rx reporters on an auxiliary device below the PCI function.
+    let above = || scan::lineage(&sys.join(format!("bus/{bus}/devices/{device}"))).pop();
+    let pci = device.parse().ok().or_else(above);
+    Some(Reporter {
+        device: pci.map_or_else(|| format!("{bus}/{device}").into(), Target::from),
+        handle: format!("{bus}/{device}{port}").into(),
+        name: name(find(nest, REPORTER_NAME)?).into(),
+        failing: *find(nest, REPORTER_STATE)?.first()? != 0,
+        errors: u64::from_ne_bytes(*find(nest, REPORTER_ERR_COUNT)?.first_chunk()?),
+        recoverable: find(nest, REPORTER_AUTO_RECOVER).is_some(),
+    })
+}
+
+fn find(bytes: &[u8], kind: u16) -> Option<&[u8]> {
+    attributes(bytes).find_map(|(own, value)| (own == kind).then_some(value))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sensors::fixture::{Sysfs, mutations};
+
+    fn nest(attributes: &[(u16, &[u8])]) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        for (kind, value) in attributes {
+            put_attribute(&mut bytes, *kind, value);
+        }
+        bytes
+    }
+
+    /// A notification with the attributes of the kernel's `devlink_nl_health_reporter_fill`, in
+    /// its order and by the numbers of its header.
+    fn notification(handle: &[(u16, &[u8])], name: &[u8], recoverable: bool) -> Vec<u8> {
+        let (two, one, period) = (2u64.to_ne_bytes(), 1u64.to_ne_bytes(), 500u64.to_ne_bytes());
+        let mut reporter = nest(&[
+            (115, name),
+            (116, &[1]),
+            (61, &[]),
+            (117, &two),
+            (118, &one),
+        ]);
+        if recoverable {
+            reporter.extend(nest(&[(120, &period), (121, &[1])]));
+        }
+        [vec![54, 1, 0, 0], nest(handle), nest(&[(114, &reporter)])].concat()
+    }
+
+    const PCI: &[(u16, &[u8])] = &[(1, b"pci\0"), (2, b"0000:01:00.0\0")];
+
+    #[test]
+    fn an_error_names_its_device_and_whether_it_can_recover() {
+        for (name, recoverable) in [("fw_fatal", true), ("fw", false)] {
+            let payload = notification(PCI, format!("{name}\0").as_bytes(), recoverable);
+            let expected = Reporter {
+                device: "0000:01:00.0".into(),
+                handle: "pci/0000:01:00.0".into(),
+                name: name.into(),
+                failing: true,
+                errors: 2,
+                recoverable,
+            };
+            assert_eq!(
+                news(&payload, Sysfs::new().root()),
+                Some(News::Reporter(expected))
+            );
+        }
+    }
+
+    #[test]
+    fn a_reporter_of_an_auxiliary_device_belongs_to_the_pci_function_above() {
+        let sys = Sysfs::new();
+        let port = 65535u32.to_ne_bytes();
+        let handle = [
+            (1, &b"auxiliary\0"[..]),
+            (2, b"mlx5_core.eth.0\0"),
+            (3, &port),
+        ];
+        let payload = notification(&handle, b"tx\0", true);
+        let found = || reporter(&payload, sys.root()).unwrap();
+        assert_eq!(found().device, "auxiliary/mlx5_core.eth.0");
+        let nic = sys.pci("0000:00:02.0/0000:01:00.0", 0x02_0000, "15B3:1021");
+        sys.link(
+            "bus/auxiliary/devices/mlx5_core.eth.0",
+            &format!("{nic}/mlx5_core.eth.0"),
+        );
+        assert_eq!(found().device, "0000:01:00.0");
+        assert_eq!(found().handle, "auxiliary/mlx5_core.eth.0/65535");
+    }
+
+    #[test]
+    fn damaged_messages_yield_nothing_or_clean_text() {
+        let sys = Sysfs::new();
+        for bytes in mutations(&notification(PCI, b"fw_fatal\0", true)) {
+            if let Some(News::Reporter(found)) = news(&bytes, sys.root()) {
+                let text = format!("{}{}{}", found.device, found.handle, found.name);
+                assert!(!text.contains(char::is_control));
+            }
+        }
+    }
+
+    #[test]
+    fn the_family_is_found_with_its_config_group_and_never_without() {
+        let group = |id: u32, name| nest(&[(2, &id.to_ne_bytes()), (1, name)]);
+        let groups = nest(&[(1, &group(4, b"other\0")), (2, &group(5, b"config\0"))]);
+        let body = nest(&[(2, b"devlink\0"), (1, &21u16.to_ne_bytes()), (7, &groups)]);
+        let reply = [vec![1, 2, 0, 0], body].concat();
+        assert_eq!(family(&reply), Some(Family { id: 21, group: 5 }));
+        for bytes in mutations(&reply) {
+            assert!(family(&bytes).is_none() || bytes.windows(6).any(|part| part == b"config"));
+        }
+    }
+}

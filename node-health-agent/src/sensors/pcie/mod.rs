@@ -1,0 +1,135 @@
+//! The pcie sensor: AER errors from the probe, or failing that from the kernel's counters.
+
+mod counters;
+mod tallies;
+
+use std::{convert::Infallible, path::Path, time::Duration};
+
+use aya::{
+    Ebpf,
+    maps::{HashMap, MapData},
+    programs::RawTracePoint,
+};
+use node_health_common::hardware::{AerKey, AerRecord, AerTally};
+use node_health_core::{
+    facts::{
+        Fact,
+        hardware::{AerErrors, HardwareFact},
+    },
+    sensor::SensorState,
+    time::BootTime,
+};
+use tokio::time::sleep;
+
+use self::tallies::Tallies;
+use super::{
+    Port, Trouble,
+    probe::{self, Ring},
+    uevent::Uevents,
+};
+use crate::clock;
+
+/// Of the counters, without the probe.
+const POLL: Duration = Duration::from_secs(10);
+
+/// The probe's map, in types that aya knows to be plain.
+type Map = HashMap<MapData, [u8; size_of::<AerKey>()], [u8; size_of::<AerTally>()]>;
+
+pub(super) async fn run(port: &Port) -> Result<Infallible, Trouble> {
+    let coverage = wait_for_aer(port).await?;
+    let attach = |ebpf: &mut Ebpf| {
+        let program = probe::program::<RawTracePoint>(ebpf, "pcie")?;
+        program.load()?;
+        Ok(program.attach("aer_event").map(drop)?)
+    };
+    match probe::load(probe::object!("pcie"), |_| Ok(()), attach).await {
+        Ok((ebpf, ())) => listen(port, ebpf, &format!("eBPF on aer_event; {coverage}")).await,
+        Err(error) => {
+            let detail = format!(
+                "polling counters, which may show a fatal error only on its root port: {error:#}"
+            );
+            poll(port, &detail).await
+        }
+    }
+}
+
+/// Returns who handles AER, once someone does.
+async fn wait_for_aer(port: &Port) -> Result<String, Trouble> {
+    let mut uevents = Uevents::open(&["pci", "pci_express"]);
+    loop {
+        let look = || counters::coverage(Path::new("/sys"));
+        match port.blocking("looking for AER", look).await? {
+            Ok(coverage) => return Ok(coverage),
+            Err(why) => port.report(SensorState::Unsupported, why).await,
+        }
+        uevents.changed().await;
+    }
+}
+
+async fn listen(port: &Port, mut ebpf: Ebpf, detail: &str) -> Result<Infallible, Trouble> {
+    let mut ring = Ring::open(&mut ebpf)?;
+    let map: Map = probe::map(&mut ebpf, "TALLIES")?;
+    let mut tallies = Tallies::default();
+    send_totals(port).await?;
+    port.report(SensorState::Active, detail).await;
+    loop {
+        tokio::select! {
+            batch = ring.next(probe::plain::<AerRecord>) => {
+                let batch = batch?;
+                for record in batch.records {
+                    if let Some(errors) = tallies.on_record(&record) {
+                        port.send_at(BootTime(record.tally.sent), fact(errors)).await;
+                    }
+                }
+                if batch.lost > 0 {
+                    port.lost(batch.lost).await;
+                    // The tallies are right whatever the ring dropped.
+                    for entry in map.iter().collect::<Vec<_>>() {
+                        let (key, tally) = entry?;
+                        let (key, tally) = (bytemuck::cast(key), bytemuck::cast(tally));
+                        if let Some(errors) = tallies.on_record(&AerRecord { key, tally }) {
+                            port.send(fact(errors)).await;
+                        }
+                    }
+                    send_totals(port).await?;
+                }
+            }
+            () = clock::sleep_until(tallies.next_look()) => {
+                let Some(key) = tallies.take_look() else { continue };
+                let tally = bytemuck::cast(map.get(&bytemuck::cast(key), 0)?);
+                if let Some(errors) = tallies.on_look(&AerRecord { key, tally }) {
+                    port.send(fact(errors)).await;
+                }
+            }
+        }
+    }
+}
+
+async fn poll(port: &Port, detail: &str) -> Result<Infallible, Trouble> {
+    let mut before = send_totals(port).await?;
+    port.report(SensorState::Degraded, detail).await;
+    loop {
+        sleep(POLL).await;
+        let now = read_totals(port).await?;
+        for errors in counters::rises(&before, &now) {
+            port.send(fact(errors)).await;
+        }
+        before = now;
+    }
+}
+
+async fn read_totals(port: &Port) -> Result<Vec<AerErrors>, Trouble> {
+    let read = || counters::totals(Path::new("/sys"));
+    port.blocking("reading the AER counters", read).await
+}
+
+async fn send_totals(port: &Port) -> Result<Vec<AerErrors>, Trouble> {
+    let totals = read_totals(port).await?;
+    port.send(Fact::Hardware(HardwareFact::AerTotals(totals.clone())))
+        .await;
+    Ok(totals)
+}
+
+fn fact(errors: AerErrors) -> Fact {
+    Fact::Hardware(HardwareFact::Aer(errors))
+}

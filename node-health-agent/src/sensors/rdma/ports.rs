@@ -1,0 +1,312 @@
+//! Reads the ports under `/sys/class/infiniband`.
+
+use std::{
+    collections::BTreeSet,
+    fs, mem,
+    path::{Path, PathBuf},
+};
+
+use node_health_core::{
+    facts::hardware::{RdmaCounter, RdmaCounters, RdmaPort},
+    sensor::SensorState,
+};
+use smol_str::SmolStr;
+
+use crate::sensors::sysfs;
+
+/// A driver that unloads fails a few reads before its files go.
+const MAX_FAILED_READS: u32 = 5;
+
+pub(super) struct Ports {
+    class: PathBuf,
+    ports: Vec<Entry>,
+}
+
+struct Entry {
+    folder: PathBuf,
+    /// Its `state` is empty until it has been read.
+    port: RdmaPort,
+    failed_reads: u32,
+    /// Those that have been logged as unreadable.
+    unreadable: BTreeSet<RdmaCounter>,
+    full: Option<RdmaCounter>,
+}
+
+impl Ports {
+    pub fn new(sys: &Path) -> Self {
+        Self {
+            class: sys.join("class/infiniband"),
+            ports: Vec::new(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ports.is_empty()
+    }
+
+    pub fn scan(&mut self) {
+        let mut before = mem::take(&mut self.ports);
+        for name in sysfs::list(&self.class).unwrap_or_default() {
+            let device = self.class.join(&name);
+            let parent = sysfs::link_name(device.join("device")).unwrap_or_default();
+            // The link of a VF or a subfunction is its PF's.
+            if device.join("device/physfn").exists() || parent.contains(".sf.") {
+                continue;
+            }
+            let numbers = sysfs::list(device.join("ports")).unwrap_or_default();
+            for number in numbers.iter().filter_map(|number| number.parse().ok()) {
+                let folder = device.join(format!("ports/{number}"));
+                let known = before.iter().position(|entry| entry.folder == folder);
+                let mut entry = match known {
+                    Some(index) => before.swap_remove(index),
+                    None => Entry::new(folder, name.as_str().into(), number),
+                };
+                entry.port.pci = parent.parse().ok();
+                self.ports.push(entry);
+            }
+        }
+    }
+
+    /// A port that cannot be read keeps its last state.
+    pub fn states(&mut self) -> Vec<RdmaPort> {
+        self.ports.iter_mut().for_each(Entry::read_state);
+        let ports = self.ports.iter().map(|entry| &entry.port);
+        ports
+            .filter(|port| !port.state.is_empty())
+            .cloned()
+            .collect()
+    }
+
+    pub fn counters(&mut self) -> Vec<(RdmaPort, RdmaCounters)> {
+        let known = self
+            .ports
+            .iter_mut()
+            .filter(|entry| !entry.port.state.is_empty());
+        let read = known.map(|entry| (entry.port.clone(), entry.read_counters()));
+        read.filter(|(_, values)| !values.is_empty()).collect()
+    }
+
+    /// The sensor's state, and its detail.
+    pub fn condition(&self) -> (SensorState, String) {
+        let mut entries = self.ports.iter();
+        let full = entries
+            .clone()
+            .find_map(|entry| Some((entry.port.title(), entry.full?)));
+        if let Some(mute) = entries.find(|entry| entry.failed_reads >= MAX_FAILED_READS) {
+            let title = mute.port.title();
+            (
+                SensorState::Failed,
+                format!("cannot read the state of {title}; look in dmesg for its driver"),
+            )
+        } else if let Some((title, counter)) = full {
+            let fix = "reset it with `perfquery -R`";
+            (
+                SensorState::Degraded,
+                format!("{counter} of {title} is at its maximum, so it counts no more; {fix}"),
+            )
+        } else if self.is_empty() {
+            (
+                SensorState::Unsupported,
+                "there are no RDMA ports, VFs aside".into(),
+            )
+        } else {
+            (
+                SensorState::Active,
+                format!("RDMA ports polled in sysfs: {}", self.ports.len()),
+            )
+        }
+    }
+}
+
+impl Entry {
+    fn new(folder: PathBuf, device: SmolStr, number: u32) -> Self {
+        Self {
+            folder,
+            port: RdmaPort {
+                device,
+                number,
+                pci: None,
+                ethernet: false,
+                interface: None,
+                active: false,
+                state: SmolStr::default(),
+                physical: SmolStr::default(),
+            },
+            failed_reads: 0,
+            unreadable: BTreeSet::new(),
+            full: None,
+        }
+    }
+
+    fn read_state(&mut self) {
+        let text = |name| sysfs::read::<String>(self.folder.join(name));
+        // Such as `4: ACTIVE`.
+        let word = |name| Some(SmolStr::from(text(name)?.split_once(": ")?.1));
+        let Some(state) = word("state") else {
+            self.failed_reads = self.failed_reads.saturating_add(1);
+            return;
+        };
+        self.failed_reads = 0;
+        let port = &mut self.port;
+        if port.active && port.state == state {
+            return;
+        }
+        // ACTIVE_DEFER is a retraining that the layers above do not notice.
+        port.active = state.starts_with("ACTIVE");
+        port.state = state;
+        port.physical = word("phys_state").unwrap_or_else(|| "unknown".into());
+        port.ethernet = text("link_layer").is_some_and(|layer| layer == "Ethernet");
+        // A port that is down may have no address, and so no word of its interface.
+        let interface = text("gid_attrs/ndevs/0").or_else(|| text("../../parent"));
+        let interface = interface.map(SmolStr::from).or(port.interface.take());
+        port.interface = interface.filter(|_| port.ethernet);
+    }
+
+    fn read_counters(&mut self) -> RdmaCounters {
+        let mut values = RdmaCounters::new();
+        for &counter in RdmaCounter::ALL {
+            let problem = match fs::read_to_string(self.folder.join(format!("counters/{counter}")))
+            {
+                // Software devices and many RoCE drivers have none.
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => continue,
+                Err(error) => error.to_string(),
+                Ok(text) => match text.trim().parse() {
+                    Ok(value) => {
+                        values.insert(counter, value);
+                        continue;
+                    }
+                    Err(_) => format!("it reads {text:?}"),
+                },
+            };
+            if self.unreadable.insert(counter) {
+                tracing::warn!(
+                    "{counter} of {} is not watched: {problem}",
+                    self.port.title()
+                );
+            }
+        }
+        let is_full = |counter: &RdmaCounter| values.get(counter) == Some(&maximum(*counter));
+        self.full = RdmaCounter::ALL.iter().copied().find(is_full);
+        values
+    }
+}
+
+/// InfiniBand's error counters stop there; they do not wrap.
+const fn maximum(counter: RdmaCounter) -> u64 {
+    match counter {
+        RdmaCounter::Symbol => 0xffff,
+        RdmaCounter::Recovery | RdmaCounter::Downed => 0xff,
+        RdmaCounter::Integrity | RdmaCounter::Overrun => 0xf,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        io,
+        sync::{Arc, Mutex},
+    };
+
+    use super::*;
+    use crate::sensors::fixture::Sysfs;
+
+    const PORT: &str = "class/infiniband/mlx5_0/ports/1";
+
+    /// An Active InfiniBand port, and a VF of it.
+    fn adapter() -> (Sysfs, Ports) {
+        let sys = Sysfs::new();
+        let pf = sys.pci("0000:01:00.0", 0x02_0700, "15B3:1021");
+        let vf = sys.pci("0000:01:00.2", 0x02_0700, "15B3:101E");
+        sys.link(&format!("{vf}/physfn"), &pf);
+        for (name, device) in [("mlx5_0", &pf), ("mlx5_1", &vf)] {
+            sys.link(&format!("class/infiniband/{name}/device"), device);
+            let port = format!("class/infiniband/{name}/ports/1");
+            sys.write(&format!("{port}/state"), "4: ACTIVE");
+            sys.write(&format!("{port}/phys_state"), "5: LinkUp");
+            sys.write(&format!("{port}/link_layer"), "InfiniBand");
+            for counter in RdmaCounter::ALL {
+                sys.write(&format!("{port}/counters/{counter}"), 3);
+            }
+        }
+        let mut ports = Ports::new(sys.root());
+        ports.scan();
+        assert!(matches!(ports.states().as_slice(), [port] if port.active));
+        (sys, ports)
+    }
+
+    #[test]
+    fn a_port_that_leaves_active_says_why_and_a_vf_is_left_out() {
+        let (sys, mut ports) = adapter();
+        sys.write(&format!("{PORT}/state"), "1: DOWN");
+        sys.write(&format!("{PORT}/phys_state"), "2: Polling");
+        let port = &ports.states()[0];
+        assert_eq!(port.title(), "mlx5_0 port 1 (0000:01:00.0)");
+        assert_eq!(
+            (port.active, &*port.state, &*port.physical),
+            (false, "DOWN", "Polling")
+        );
+        assert_eq!(ports.condition().0, SensorState::Active);
+    }
+
+    #[test]
+    fn a_state_that_stays_unreadable_fails_the_sensor_and_invents_no_fault() {
+        let (sys, mut ports) = adapter();
+        fs::remove_file(sys.path(&format!("{PORT}/state"))).unwrap();
+        for _ in 0..MAX_FAILED_READS {
+            assert_eq!(ports.condition().0, SensorState::Active);
+            assert!(ports.states()[0].active);
+        }
+        assert_eq!(ports.condition().0, SensorState::Failed);
+    }
+
+    #[test]
+    fn a_counter_at_its_maximum_degrades_the_sensor() {
+        let (sys, mut ports) = adapter();
+        sys.write(&format!("{PORT}/counters/local_link_integrity_errors"), 15);
+        ports.counters();
+        let (state, detail) = ports.condition();
+        assert_eq!(state, SensorState::Degraded);
+        assert!(
+            detail.starts_with("local_link_integrity_errors of mlx5_0"),
+            "{detail}"
+        );
+    }
+
+    #[derive(Clone, Default)]
+    struct Log(Arc<Mutex<Vec<u8>>>);
+
+    impl io::Write for Log {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            self.0.lock().unwrap().write(bytes)
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn a_counter_that_gives_einval_is_logged_once_and_the_others_still_work() {
+        let (sys, mut ports) = adapter();
+        let counter = sys.path(&format!("{PORT}/counters/symbol_error"));
+        fs::remove_file(&counter).unwrap();
+        // A namespace's file opens, and then answers each read with EINVAL.
+        std::os::unix::fs::symlink("/proc/self/ns/uts", counter).unwrap();
+        let log = Log::default();
+        let writer = log.clone();
+        let subscriber = tracing_subscriber::fmt().with_writer(move || writer.clone());
+        tracing::subscriber::with_default(subscriber.finish(), || {
+            for _ in 0..3 {
+                ports.scan();
+                let counters = ports.counters().remove(0).1;
+                assert_eq!(counters.len(), RdmaCounter::ALL.len() - 1);
+            }
+        });
+        let log = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
+        assert_eq!(log.lines().count(), 1, "{log}");
+        assert!(
+            log.contains("symbol_error") && log.contains("Invalid argument"),
+            "{log}"
+        );
+    }
+}

@@ -1,0 +1,258 @@
+//! `RdmaPortDown`: an RDMA port that was Active no longer is.
+//!
+//! Where the port shares its cable with a watched link, `LinkDown` speaks for both.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Context, Detector, Pending};
+use crate::{
+    alerts::{Action, AlertKind, Finding, Severity, Threshold},
+    config::Config,
+    facts::{
+        Fact,
+        hardware::{HardwareFact, RdmaPort},
+    },
+    ids::Subject,
+    inventory::{Inventory, link::Phase, links::LinkChange},
+    sensor::Sensor,
+    time::{BootTime, Span},
+};
+
+/// As for `LinkDown`. Our own choice, as are the others here.
+const HOLD: Threshold = Threshold::span(ID, "hold", Span::secs(5));
+
+/// After a boot or a driver reload, a port must train and then wait for the subnet manager.
+const GRACE: Threshold = Threshold::span(ID, "grace", Span::mins(2));
+
+/// How far a port and its interface may be out of step: each is told up to a second late.
+const LAG: Span = Span::secs(3);
+
+const MAX_PORTS: usize = 1024;
+
+const ID: &str = "RdmaPortDown";
+
+static RDMA_PORT_DOWN: AlertKind = AlertKind {
+    id: ID,
+    sensor: Sensor::Rdma,
+    thresholds: &[HOLD, GRACE],
+    fires: "when an RDMA port leaves Active and no LinkDown says so; after a boot or a driver \
+            reload it first has {grace} to become Active",
+    clears: "Active held for {hold}",
+    advice: "See `ibstat` or `rdma link`. A port in Polling or Disabled has no signal: check the \
+             cable and the switch port. One in INIT waits for the subnet manager. If the port is \
+             meant to be unplugged, run `node-health alert clear RdmaPortDown`.",
+    tenant_message: "An RDMA port of this node is down.",
+    survives_reboot: true,
+    covered_by_redundancy: true,
+};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct RdmaPortDown {
+    /// The ports that have been Active. Others are unused, not broken.
+    used: BTreeSet<Subject>,
+    #[serde(with = "crate::pairs")]
+    present: BTreeMap<Subject, RdmaPort>,
+    /// The used ports that are down, each with the earliest time for its alert.
+    #[serde(with = "crate::pairs")]
+    down: BTreeMap<Subject, BootTime>,
+}
+
+/// The phase of the watched link that shares the port's cable.
+pub(super) fn link_phase(port: &RdmaPort, inventory: &Inventory) -> Option<Phase> {
+    let links = &inventory.links;
+    let own = || links.ports(&port.subject().target);
+    let named = port.interface.as_ref().and_then(|name| {
+        // A bond, or the NIC under a software device, is another device.
+        let all = links.iter().map(|(_, link)| link);
+        own().chain(all).find(|link| link.name == *name)
+    });
+    // The kernel counts a function's interfaces from 0, and its RDMA ports from 1.
+    let numbered = || own().nth(port.number.saturating_sub(1) as usize);
+    named.or_else(numbered).map(|link| link.phase)
+}
+
+pub(super) fn is_excluded(port: &RdmaPort, cx: &Context<'_>) -> bool {
+    let device = port.pci.and_then(|pci| cx.inventory.pci.get(pci));
+    // An IPoIB interface that is of no interest says nothing of the port under it.
+    let interfaces = device
+        .iter()
+        .filter(|_| port.ethernet)
+        .flat_map(|device| &device.interfaces);
+    let mut names = [&port.device]
+        .into_iter()
+        .chain(&port.interface)
+        .chain(interfaces);
+    let patterns = &cx.config.links.exclude;
+    names.any(|name| {
+        patterns
+            .iter()
+            .any(|pattern| pattern.matches(name, port.pci))
+    })
+}
+
+impl RdmaPortDown {
+    fn on_ports(&mut self, ports: &[RdmaPort], cx: &mut Context<'_>) {
+        if ports.len() > MAX_PORTS {
+            cx.overflow("RDMA ports");
+        }
+        let ports = ports.iter().take(MAX_PORTS);
+        let now = ports.map(|port| (port.subject(), port.clone())).collect();
+        let before = std::mem::replace(&mut self.present, now);
+        // Orderly removal ends a port's alert. One that has not appeared since a reboot keeps it.
+        for subject in before.keys().filter(|id| !self.present.contains_key(id)) {
+            self.down.remove(subject);
+            cx.clear(&RDMA_PORT_DOWN, subject);
+        }
+        if self.used.len() > 2 * MAX_PORTS {
+            self.used.retain(|id| self.present.contains_key(id));
+        }
+        for (subject, port) in &self.present {
+            let was = before.get(subject);
+            if was != Some(port) {
+                cx.about(&subject.target);
+            }
+            if port.active {
+                self.used.insert(subject.clone());
+                if was.is_none_or(|was| !was.active) {
+                    self.down.remove(subject);
+                    cx.wake_at(subject, Some(cx.now.boot + cx.config.span(HOLD)));
+                }
+            } else if self.used.contains(subject) {
+                let wait = match was {
+                    None => cx.config.span(GRACE),
+                    Some(_) if link_phase(port, cx.inventory) == Some(Phase::Up) => LAG,
+                    Some(_) => Span::default(),
+                };
+                self.down
+                    .entry(subject.clone())
+                    .or_insert(cx.now.boot + wait);
+            }
+        }
+        self.judge_all(cx);
+    }
+
+    fn judge_all(&self, cx: &mut Context<'_>) {
+        self.down.keys().for_each(|subject| self.judge(subject, cx));
+    }
+
+    fn judge(&self, subject: &Subject, cx: &mut Context<'_>) {
+        let (Some(port), Some(due)) = (self.present.get(subject), self.down.get(subject)) else {
+            return;
+        };
+        let phase = link_phase(port, cx.inventory);
+        // InfiniBand adapters say Disabled of an empty socket too.
+        let switched_off = port.ethernet
+            && match phase {
+                Some(phase) => phase.ends_alerts(),
+                None => port.physical == "Disabled" && !cx.config.links.admin_down_is_unhealthy,
+            };
+        let follows_link = phase.is_some_and(|phase| port.ethernet && phase != Phase::Up);
+        if switched_off || phase == Some(Phase::Down) || is_excluded(port, cx) {
+            cx.clear(&RDMA_PORT_DOWN, subject);
+        } else if cx.now.boot < *due {
+            cx.wake_at(subject, Some(*due));
+        } else if !follows_link {
+            let advice = match port.physical.as_str() {
+                "LinkUp" if !port.ethernet => "it has a signal, so check the subnet manager",
+                _ => "check the cable, the transceiver and the switch port",
+            };
+            let (
+                title,
+                RdmaPort {
+                    state, physical, ..
+                },
+            ) = (port.title(), port);
+            let message = format!("{title} is {state} ({physical}), not ACTIVE; {advice}");
+            let finding = Finding::new(Severity::Critical, Action::Repair, message);
+            cx.raise(&RDMA_PORT_DOWN, subject, finding);
+        }
+    }
+}
+
+impl Detector for RdmaPortDown {
+    const KINDS: &[&AlertKind] = &[&RDMA_PORT_DOWN];
+
+    fn on_fact(&mut self, fact: &Fact, cx: &mut Context<'_>) {
+        match fact {
+            // A reboot has reset this detector, and must not make a dead port an unused one.
+            Fact::Started { .. } => {
+                let active = cx
+                    .inventory
+                    .pci
+                    .rdma_ports()
+                    .iter()
+                    .filter(|port| port.active);
+                self.used.extend(active.map(RdmaPort::subject));
+                self.used.extend(cx.subjects(&RDMA_PORT_DOWN));
+            }
+            Fact::Hardware(HardwareFact::RdmaPorts(ports)) => self.on_ports(ports, cx),
+            Fact::Config(_) => self.judge_all(cx),
+            _ => {}
+        }
+    }
+
+    fn on_link(&mut self, change: &LinkChange, cx: &mut Context<'_>) {
+        if change.phase == change.before {
+            return;
+        }
+        let name = cx
+            .inventory
+            .links
+            .get(&change.subject)
+            .map(|link| &link.name);
+        let follows = |subject: &&Subject| {
+            let interface = self
+                .present
+                .get(subject)
+                .and_then(|port| port.interface.as_ref());
+            subject.target == change.subject.target || name.is_some() && interface == name
+        };
+        for subject in self
+            .down
+            .keys()
+            .filter(follows)
+            .cloned()
+            .collect::<Vec<_>>()
+        {
+            if change.phase == Phase::Unused && change.before == Phase::Down {
+                // An operator has cleared `LinkDown`, and so said that the cable is meant to be out.
+                self.on_release(ID, &subject, cx);
+            } else if let Some(due) = self.down.get_mut(&subject) {
+                if change.phase == Phase::Up {
+                    *due = (*due).max(cx.now.boot + LAG);
+                }
+                self.judge(&subject, cx);
+            }
+        }
+    }
+
+    fn on_timer(&mut self, subject: &Subject, cx: &mut Context<'_>) {
+        match self.present.get(subject) {
+            Some(port) if port.active => cx.clear(&RDMA_PORT_DOWN, subject),
+            _ => self.judge(subject, cx),
+        }
+    }
+
+    fn on_release(&mut self, _: &str, subject: &Subject, _: &mut Context<'_>) {
+        if self.present.get(subject).is_none_or(|port| !port.active) {
+            self.used.remove(subject);
+            self.down.remove(subject);
+        }
+    }
+
+    fn pending(&self, now: BootTime, _: &Config, _: &Inventory) -> Vec<Pending> {
+        let waiting = self.down.iter().filter(|(_, due)| now < **due);
+        waiting
+            .filter_map(|(subject, due)| {
+                let (title, left) = (self.present.get(subject)?.title(), due.since(now).rounded());
+                Some((
+                    subject.target.clone(),
+                    format!("{title} has {left} left to become Active"),
+                ))
+            })
+            .collect()
+    }
+}
