@@ -1,5 +1,135 @@
-//! The kubelet device plugin.
+//! The kubelet device plugin: one socket for each resource, registered for as long as we run.
 
-use crate::hub::Handle;
+mod members;
+mod rdma;
+mod service;
 
-pub async fn run(_: Handle) {}
+mod api {
+    tonic::include_proto!("v1beta1");
+}
+
+use std::{convert::Infallible, path::Path, time::Duration};
+
+use anyhow::{Context, anyhow, bail};
+use futures_util::future::select_all;
+use hyper_util::rt::TokioIo;
+use node_health_core::{config::Config, text};
+use tokio::{
+    net::UnixStream,
+    sync::watch,
+    time::{sleep, timeout},
+};
+use tonic::transport::{Channel, Endpoint};
+
+use self::{
+    api::{RegisterRequest, registration_client::RegistrationClient},
+    members::Members,
+    service::Service,
+};
+use super::socket::Socket;
+use crate::hub::{Handle, with_config};
+
+/// The kubelet uses this one whatever its root folder is.
+const FOLDER: &str = "/var/lib/kubelet/device-plugins";
+
+const WARNING: &str = "devicePlugin";
+
+/// Also lets the kubelet see an old connection end, or it takes that for the end of the new one.
+const RETRY: Duration = Duration::from_secs(1);
+
+/// For the kubelet to accept a resource and ask for its devices.
+const REGISTRATION_LIMIT: Duration = Duration::from_secs(60);
+
+pub async fn run(hub: Handle) {
+    let hub = &hub;
+    let members = &watch::Sender::new(Members::default());
+    let follow = async {
+        let mut snapshots = hub.snapshots().await;
+        loop {
+            let snapshot = snapshots.next().await;
+            let (config, devices) = (&snapshot.config.device_plugin, &snapshot.status.devices);
+            members.send_if_modified(|members| members.update(config, devices));
+        }
+    };
+    let names = |config: &Config| -> Vec<_> {
+        let resources = config.device_plugin.resources.iter();
+        resources.map(|r| (r.name.clone(), r.variable())).collect()
+    };
+    let offer = |resources: Vec<(String, String)>| async move {
+        if resources.is_empty() {
+            return hub.warn(WARNING, None).await;
+        }
+        // An empty list, given before the first verdict, would zero the node's capacity.
+        hub.snapshots().await;
+        loop {
+            sleep(RETRY).await;
+            let Err(error) = session(hub, &resources, members).await;
+            let warning = format!("no device is offered: {error:#}");
+            hub.warn(WARNING, Some(text::clean(&warning, 512))).await;
+        }
+    };
+    tokio::select! {
+        never = follow => never,
+        () = with_config(hub, names, offer) => {}
+    }
+}
+
+/// Lasts as long as one run of the kubelet. The next removes our sockets when it starts.
+async fn session(
+    hub: &Handle,
+    resources: &[(String, String)],
+    members: &watch::Sender<Members>,
+) -> anyhow::Result<Infallible> {
+    // Once it listens, it has done that.
+    let kubelet = &connect().await?;
+    let offers = resources.iter().enumerate();
+    let offers = offers.map(|(index, (name, variable))| {
+        let service = Service::new(name, variable, members.subscribe());
+        Box::pin(async move {
+            let endpoint = format!("node-health-{index}.sock");
+            let socket = Socket::bind(&Path::new(FOLDER).join(&endpoint))?;
+            let mut watchers = service.watchers();
+            let attend = async {
+                let registered = async {
+                    register(kubelet.clone(), name, endpoint).await?;
+                    anyhow::Ok(watchers.wait_for(|count| *count > 0).await.map(drop)?)
+                };
+                let registered = timeout(REGISTRATION_LIMIT, registered).await;
+                registered.map_err(|_| anyhow!("the kubelet does not ask for {name}"))??;
+                tracing::info!("offering {name} to the kubelet");
+                hub.warn(WARNING, None).await;
+                anyhow::Ok(watchers.wait_for(|count| *count == 0).await.map(drop)?)
+            };
+            tokio::select! {
+                result = socket.serve(service.into_router()) => result?,
+                result = attend => result?,
+            }
+            bail!("the kubelet has hung up")
+        })
+    });
+    select_all(offers).await.0
+}
+
+async fn connect() -> anyhow::Result<Channel> {
+    let path = Path::new(FOLDER).join("kubelet.sock");
+    let stream = UnixStream::connect(&path).await;
+    let stream = stream.with_context(|| format!("no kubelet answers on {}", path.display()))?;
+    // A second connection might reach the next kubelet, which has removed our sockets.
+    let mut stream = Some(TokioIo::new(stream));
+    let once = tower::service_fn(move |_| std::future::ready(stream.take().ok_or("it has gone")));
+    let endpoint = Endpoint::from_static("http://localhost");
+    let channel = endpoint.connect_with_connector(once).await;
+    channel.context("cannot talk to the kubelet")
+}
+
+async fn register(kubelet: Channel, name: &str, endpoint: String) -> anyhow::Result<()> {
+    let request = RegisterRequest {
+        version: "v1beta1".into(),
+        endpoint,
+        resource_name: name.into(),
+    };
+    match RegistrationClient::new(kubelet).register(request).await {
+        Ok(_) => Ok(()),
+        Err(status) => bail!("cannot register {name}: {}", status.message()),
+    }
+}
