@@ -38,9 +38,6 @@ apiServer:
   host: ""
   port: 6443
 
-# Holds device-plugins/. Mounted only where devicePlugin.resources names a resource.
-kubeletFolder: /var/lib/kubelet
-
 # Copies the binary to the host, for node-problem-detector and SLURM.
 hostBinary:
   enabled: false

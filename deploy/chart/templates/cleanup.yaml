@@ -12,10 +12,6 @@ annotations:
 {{- end }}
 {{- if .Values.cleanup.enabled }}
 {{- $name := printf "%s-cleanup" (include "node-health.name" .) }}
-{{- $amd := false }}
-{{- range $pool := include "node-health.pools" . | fromJson }}
-{{- $amd = or $amd (dig "amd" "socket" "" $pool.config) }}
-{{- end -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -80,11 +76,7 @@ spec:
           {{- include "node-health.image" . | nindent 10 }}
           args:
             - cleanup
-            - --all
             - --prefix={{ include "node-health.prefix" . }}
-            {{- if $amd }}
-            - --amd
-            {{- end }}
           {{- if .Values.apiServer.host }}
           env:
             {{- include "node-health.apiServerEnv" .Values.apiServer | nindent 12 }}

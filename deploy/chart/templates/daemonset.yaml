@@ -192,7 +192,7 @@ spec:
         {{- if $devicePlugin }}
         - name: device-plugins
           hostPath:
-            path: {{ printf "%s/device-plugins" .Values.kubeletFolder | clean | quote }}
+            path: /var/lib/kubelet/device-plugins
             type: Directory
         {{- end }}
         {{- if $amdSocket }}

@@ -1,8 +1,40 @@
-//! `node-health install`.
+//! `node-health install`, for the chart's init container: the image has no `cp`.
+
+use std::{
+    fs::{self, File, Permissions},
+    io,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Context;
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    folder: PathBuf,
+}
 
-pub fn run(_: Args) -> anyhow::Result<()> {
-    anyhow::bail!("this build has no such command")
+pub fn run(Args { folder }: Args) -> anyhow::Result<()> {
+    copy(&folder).with_context(|| format!("cannot install node-health in {}", folder.display()))
+}
+
+/// Whoever runs the file meanwhile, or after a crash, gets the whole old one or the whole new one.
+fn copy(path: &Path) -> io::Result<()> {
+    fs::create_dir_all(path)?;
+    // With the lock, the draft can have one name, so an interrupted run's does not stay for ever.
+    let folder = File::open(path)?;
+    folder.lock()?;
+    let draft = path.join(".node-health.partial");
+    let write = || {
+        let mut file = File::create(&draft)?;
+        io::copy(&mut File::open("/proc/self/exe")?, &mut file)?;
+        file.set_permissions(Permissions::from_mode(0o755))?;
+        file.sync_all()
+    };
+    // The file is closed before it is renamed: one that is open for writing cannot be run.
+    let replaced = write().and_then(|()| fs::rename(&draft, path.join("node-health")));
+    if replaced.is_err() {
+        let _ = fs::remove_file(&draft);
+    }
+    replaced.and_then(|()| folder.sync_all())
 }

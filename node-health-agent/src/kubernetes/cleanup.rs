@@ -1,1 +1,101 @@
-//! Removes our marks from Nodes.
+//! Takes all that is ours off Nodes, whether or not their agents still run.
+
+use anyhow::anyhow;
+use futures_util::{StreamExt, stream};
+use jiff::Timestamp;
+use kube::{Api, Client, ResourceExt, api::ListParams};
+use serde_json::Value;
+
+use super::{
+    Backoff, describe, limited,
+    marks::{CLEAR, Marks, Ownership, SILENCE_UNTIL},
+    node::{self, Node},
+};
+
+/// Nodes in one answer. A Node can be 50 KiB, and the job has the agent's memory limit.
+const PAGE: u32 = 100;
+
+/// Writes under way at once.
+const WRITERS: usize = 8;
+
+/// Of a request that the server was too busy for, or did not answer.
+const TRIES: usize = 4;
+
+#[derive(Debug, Default)]
+pub struct Report {
+    pub seen: usize,
+    pub cleaned: usize,
+    /// Each Node's name, with the cause.
+    pub failed: Vec<(String, String)>,
+}
+
+/// Of every Node, or `only` one. A Node that fails does not keep the rest from their turn.
+pub async fn run(client: Client, prefix: &str, only: Option<&str>) -> anyhow::Result<Report> {
+    let nodes = &Api::<Node>::all(client);
+    let mut params = ListParams::default().limit(PAGE);
+    params.field_selector = only.map(|name| format!("metadata.name={name}"));
+    let mut report = Report::default();
+    loop {
+        let page = retried(|| limited(nodes.list(&params))).await;
+        let page = page.map_err(|error| anyhow!("cannot list the Nodes: {}", cause(&error)))?;
+        report.seen += page.items.len();
+        let patches = page.items.iter();
+        let patches = patches.filter_map(|node| Some((node.name_any(), removal(node, prefix)?)));
+        let writes = stream::iter(patches).map(async |(name, patch)| {
+            let result = retried(|| node::patch(nodes, &name, &patch)).await;
+            (name, result)
+        });
+        let mut writes = std::pin::pin!(writes.buffer_unordered(WRITERS));
+        while let Some((name, result)) = writes.next().await {
+            match result {
+                Ok(_) => report.cleaned += 1,
+                Err(kube::Error::Api(status)) if status.code == 404 => {}
+                Err(error) => report.failed.push((name, cause(&error))),
+            }
+        }
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(report);
+        }
+    }
+}
+
+/// `None` if the Node has nothing of ours.
+fn removal(node: &Node, prefix: &str) -> Option<Value> {
+    let ownership = Ownership {
+        prefixes: [prefix.to_owned()].into(),
+        amd: false,
+    };
+    let mut present = Marks::on(node, &ownership);
+    for key in [SILENCE_UNTIL, CLEAR].map(|name| format!("{prefix}{name}")) {
+        if let Some(value) = node.annotation(&key) {
+            present.annotations.insert(key, value.into());
+        }
+    }
+    Marks::default().patch(&present, Timestamp::now(), false)
+}
+
+async fn retried<T, F>(request: impl Fn() -> F) -> kube::Result<T>
+where
+    F: Future<Output = kube::Result<T>>,
+{
+    let mut backoff = Backoff::default();
+    for _ in 1..TRIES {
+        match request().await {
+            Err(kube::Error::Api(status)) if status.code < 500 && status.code != 429 => {
+                return Err(kube::Error::Api(status));
+            }
+            Err(_) => tokio::time::sleep(backoff.next()).await,
+            done => return done,
+        }
+    }
+    request().await
+}
+
+/// Without the advice that suits only the agent.
+fn cause(error: &kube::Error) -> String {
+    match error {
+        kube::Error::Api(status) => node_health_core::text::clean(&status.message, 512),
+        _ => describe(error),
+    }
+}
