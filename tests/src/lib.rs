@@ -5,6 +5,7 @@
 
 pub mod agent;
 pub mod api_server;
+pub mod cni;
 pub mod grpc;
 pub mod guest;
 pub mod lab;
