@@ -47,42 +47,61 @@ impl Line {
     }
 
     pub fn parse(line: &[u8]) -> anyhow::Result<Self> {
-        /// Enough of a line to tell its kind.
-        #[derive(Deserialize)]
-        struct Marks {
-            format: Option<String>,
-            version: Option<u32>,
-            before: Option<Moment>,
-        }
         let error = match serde_json::from_slice(line) {
             Ok(observation) => return Ok(Self::Observation(Arc::new(observation))),
             Err(error) => error,
         };
-        match serde_json::from_slice(line) {
-            Ok(Marks {
+        let marks: Marks = serde_json::from_slice(line).map_err(damage)?;
+        match marks {
+            Marks {
                 format: Some(format),
                 ..
-            }) if format != FORMAT => bail!("it is no node-health recording"),
-            Ok(Marks {
+            } if format != FORMAT => {
+                bail!("it is no node-health recording")
+            }
+            Marks {
                 version: Some(version),
                 ..
-            }) if version > VERSION => {
-                bail!(
-                    "it is of version {version}, and this node-health reads up to {VERSION}; use a newer one"
-                )
-            }
-            Ok(Marks {
+            } if version > VERSION => bail!(
+                "it is of version {version}, and this node-health reads up to {VERSION}; use a newer one"
+            ),
+            Marks {
                 format: Some(_), ..
-            }) => serde_json::from_slice(line)
-                .map(Self::Header)
-                .map_err(damage),
-            Ok(Marks {
+            } => {
+                let header = serde_json::from_slice(line).map_err(damage)?;
+                Ok(Self::Header(header))
+            }
+            Marks {
                 before: Some(before),
                 ..
-            }) => Ok(Self::Forgotten { before }),
+            } => Ok(Self::Forgotten { before }),
             _ => Err(damage(error)),
         }
     }
+}
+
+/// Enough of a line to tell its kind.
+#[derive(Deserialize)]
+struct Marks {
+    format: Option<String>,
+    version: Option<u32>,
+    before: Option<Moment>,
+}
+
+/// What a tool has made of the file, if its first line shows that.
+fn conversion(line: &[u8]) -> Option<&'static str> {
+    Some(match line {
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => "it is UTF-16; save it as UTF-8",
+        [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] | [b'P', b'K', 3, 4, ..] => {
+            "it is compressed; unpack it first"
+        }
+        b"{" => "it has been pretty-printed; `jq -c .` puts each object back on one line",
+        [b'[', ..] => "it is a JSON array; `jq -c '.[]'` puts each object on a line of its own",
+        _ if line.windows(3).any(|bytes| bytes == b"}\r{") => {
+            "its lines end in CR alone; save it with LF or CRLF"
+        }
+        _ => return None,
+    })
 }
 
 /// Serde's message, less its "line 1", which is not the file's.
@@ -97,6 +116,7 @@ fn damage(error: serde_json::Error) -> anyhow::Error {
 pub struct Reader<R> {
     input: R,
     buffer: Vec<u8>,
+    begun: bool,
     /// The number of the last line read.
     pub number: u64,
     /// The last line was cut off, as when the recorder was killed.
@@ -108,6 +128,7 @@ impl<R: BufRead> Reader<R> {
         Self {
             input,
             buffer: Vec::new(),
+            begun: false,
             number: 0,
             cut_off: false,
         }
@@ -129,10 +150,6 @@ impl<R: BufRead> Reader<R> {
                 self.buffer.len() < MAX_LINE_BYTES,
                 "line {number} is over the limit of 64 MiB"
             );
-            let utf16 = [b"\xff\xfe", b"\xfe\xff"]
-                .iter()
-                .any(|mark| self.buffer.starts_with(*mark));
-            ensure!(!utf16, "it is UTF-16; save it as UTF-8");
             let line = self
                 .buffer
                 .strip_prefix("\u{feff}".as_bytes())
@@ -141,6 +158,10 @@ impl<R: BufRead> Reader<R> {
             if line.is_empty() {
                 continue;
             }
+            if let Some(conversion) = conversion(line).filter(|_| !self.begun) {
+                bail!(conversion);
+            }
+            self.begun = true;
             let is_unfinished = || {
                 let parsed = serde_json::from_slice::<serde::de::IgnoredAny>(line);
                 !self.buffer.ends_with(b"\n") && parsed.is_err_and(|error| error.is_eof())
@@ -152,6 +173,77 @@ impl<R: BufRead> Reader<R> {
                 }
                 parsed => parsed.map(Some).with_context(|| format!("line {number}")),
             };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TICK: &str = r#"{"at":{"boot":7,"wall":"2030-01-01T00:00:00Z"},"fact":"tick"}"#;
+
+    fn header() -> String {
+        serde_json::to_string(&Line::header(&Engine::default(), 0)).unwrap()
+    }
+
+    /// The lines as they would be written again, and whether the last was cut off.
+    fn read(bytes: impl AsRef<[u8]>) -> anyhow::Result<(Vec<String>, bool)> {
+        let (mut reader, mut lines) = (Reader::new(bytes.as_ref()), Vec::new());
+        while let Some(line) = reader.read()? {
+            lines.push(serde_json::to_string(&line)?);
+        }
+        Ok((lines, reader.cut_off))
+    }
+
+    #[test]
+    fn a_recording_reads_the_same_however_it_was_saved() {
+        let header = header();
+        for text in [
+            format!("{header}\n{TICK}\n"),
+            format!("{header}\n{TICK}"),
+            format!("\u{feff}{header}\r\n{TICK}\r\n"),
+            format!("\n  {header}  \n\n{TICK}\n\n"),
+        ] {
+            assert_eq!(
+                read(text).unwrap(),
+                (vec![header.clone(), TICK.into()], false)
+            );
+        }
+    }
+
+    #[test]
+    fn a_recording_that_is_cut_off_anywhere_keeps_its_whole_lines() {
+        let header = header();
+        for end in 1..TICK.len() {
+            let text = format!("{header}\n{}", &TICK[..end]);
+            assert_eq!(read(text).unwrap(), (vec![header.clone()], true), "{end}");
+        }
+    }
+
+    #[test]
+    fn a_recording_that_cannot_be_read_is_refused_with_the_cause() {
+        let header = header();
+        let version = |new: &str| header.replace(r#""version":1"#, &format!(r#""version":{new}"#));
+        for (bytes, cause) in [
+            (b"\xff\xfe{\0".to_vec(), "UTF-16"),
+            (b"\x1f\x8b\x08\0".to_vec(), "compressed"),
+            (b"{\n  \"format\": 1\n}".to_vec(), "pretty-printed"),
+            (format!("[{header}]").into(), "JSON array"),
+            (format!("{header}\r{TICK}\r").into(), "CR alone"),
+            (version("2").into(), "use a newer one"),
+            (version("\"1\"").into(), "expected u32"),
+            (
+                br#"{"format":"other"}"#.to_vec(),
+                "no node-health recording",
+            ),
+            (
+                format!("{header}\n{{\"at\n{TICK}").into(),
+                "line 2: it is damaged",
+            ),
+        ] {
+            let error = format!("{:#}", read(bytes).unwrap_err());
+            assert!(error.contains(cause), "{cause}: {error}");
         }
     }
 }

@@ -1,5 +1,9 @@
 //! Reads the config file, and follows its changes.
 
+mod parse;
+#[cfg(test)]
+mod tests;
+
 use std::{
     fs::{self, File},
     io::Read,
@@ -8,13 +12,13 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, ensure};
 use futures_util::{FutureExt, StreamExt};
 use inotify::{EventStream, Inotify, WatchMask};
-use node_health_core::{config::Config, facts::Fact, text};
-use serde_json::Value;
+use node_health_core::{config::Config, facts::Fact};
 use tokio::time::{sleep, timeout};
 
+pub use self::parse::parse;
 use crate::hub::Handle;
 
 /// As much as a ConfigMap can hold.
@@ -44,60 +48,12 @@ pub fn load(path: &Path) -> anyhow::Result<Config> {
     read().with_context(|| format!("cannot use the config {}", path.display()))
 }
 
-pub fn parse(bytes: &[u8]) -> anyhow::Result<Config> {
-    let Ok(text) = str::from_utf8(bytes) else {
-        bail!("it is not UTF-8 text; save it as UTF-8")
-    };
-    ensure!(
-        !text.contains('\0'),
-        "it is not UTF-8 text; save it as UTF-8"
-    );
-    let text = text.trim_start_matches('\u{feff}');
-    let mut tree: Value = match serde_json::from_str::<serde::de::IgnoredAny>(text) {
-        // JSON may be indented with tabs, which YAML forbids.
-        Ok(_) => yaml(&text.replace('\t', " "))?,
-        Err(_) => yaml(text)?,
-    };
-    if tree.is_null() {
-        return Ok(Config::default());
-    }
-    ensure!(
-        tree.is_object(),
-        "it must be a map of keys, such as `observeOnly: true`"
-    );
-    drop_nulls(&mut tree);
-    let config: Config = serde_path_to_error::deserialize(tree).map_err(|error| {
-        anyhow!(text::clean(
-            &format!("{}: {}", error.path(), error.inner()),
-            1024
-        ))
-    })?;
-    config.validate()?;
-    Ok(config)
-}
-
-fn yaml(text: &str) -> anyhow::Result<Value> {
-    let options = serde_saphyr::options! { with_snippet: false };
-    serde_saphyr::from_str_with_options(text, options).map_err(|error| {
-        let error = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-        anyhow!("it is not valid YAML or JSON: {}", text::clean(&error, 512))
-    })
-}
-
-/// A key with no value, as templates often leave, means its default.
-fn drop_nulls(tree: &mut Value) {
-    match tree {
-        Value::Object(map) => {
-            map.retain(|_, value| !value.is_null());
-            map.values_mut().for_each(drop_nulls);
-        }
-        Value::Array(list) => list.iter_mut().for_each(drop_nulls),
-        _ => {}
-    }
-}
-
 /// Hands the hub each new valid config. After a bad one, the last good config stays.
 pub async fn follow(path: PathBuf, hub: Handle) {
+    // A pipe, as from `--config <(...)`, would now read as empty, and so bring back the defaults.
+    if fs::metadata(&path).is_ok_and(|file| !file.is_file()) {
+        return;
+    }
     loop {
         // Watched afresh each time, since a ConfigMap's update replaces the folder behind the link.
         let watch = watch(&path);

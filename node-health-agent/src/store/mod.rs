@@ -1,44 +1,38 @@
 //! The state folder: what must outlive the agent, written atomically and off the hot path.
 
+mod file;
+#[cfg(test)]
+mod tests;
+
 use std::{
-    fs::{self, DirBuilder, File, TryLockError},
-    io::{self, BufWriter, ErrorKind, Read},
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
+    fs::{DirBuilder, File, TryLockError},
+    io,
+    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
 use node_health_core::engine::Engine;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use tokio::time::{sleep, timeout};
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep, timeout};
 
+use self::file::{keep_aside, read, write};
 use crate::{hub::Handle, recorder::Cases};
 
 pub const DEFAULT_FOLDER: &str = "/var/lib/node-health";
 
-/// Of both files. A release reads every version up to its own.
-const VERSION: u32 = 1;
 const STATE: &str = "state.json";
 const EVIDENCE: &str = "evidence.json";
 
-/// Several times what the engine's own bounds allow.
-const MAX_BYTES: u64 = 64 * 1024 * 1024;
-
-/// Unusable files kept for each name. With more, we stop saving rather than overwrite one.
-const MAX_KEPT_ASIDE: u32 = 16;
-
-/// Lets the outputs go first, and bounds the writes that a storm can cause.
+/// Lets the outputs go first.
 const DELAY: Duration = Duration::from_millis(20);
+/// Each save syncs the disk. After a burst of them, a storm gets only one in each `PACE`.
+const BURST: u32 = 20;
+const PACE: Duration = Duration::from_millis(250);
 const RETRY: Duration = Duration::from_secs(5);
 const SLOW_DISK: Duration = Duration::from_secs(10);
-
-#[derive(Serialize, Deserialize)]
-struct Stored<T> {
-    version: u32,
-    state: T,
-}
 
 pub struct Store {
     folder: PathBuf,
@@ -109,7 +103,7 @@ impl Store {
         let store = Arc::new(self);
         let (mut unsaved, saved) = hub.saving();
         let mut stop = std::pin::pin!(stop);
-        let mut failed = false;
+        let (mut failed, mut paced) = (false, Instant::now());
         loop {
             let stopping = tokio::select! {
                 () = &mut stop => true,
@@ -117,6 +111,11 @@ impl Store {
                 () = sleep(RETRY), if failed => false,
             };
             sleep(DELAY).await;
+            // An operator who waits for the answer, as a receiver, need not wait for a storm too.
+            if !stopping && saved.receiver_count() == 0 {
+                sleep(paced.duration_since(Instant::now() + PACE * BURST)).await;
+                paced = paced.max(Instant::now()) + PACE;
+            }
             let count = *unsaved.borrow_and_update();
             let (engine, cases) = hub
                 .visit(move |hub| (hub.engine.clone(), hub.recorder.unsaved(failed)))
@@ -152,57 +151,4 @@ impl Store {
 
 fn create_folder(folder: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)
-}
-
-fn read<T: DeserializeOwned + Default>(path: &Path) -> anyhow::Result<T> {
-    let mut bytes = Vec::new();
-    match File::open(path) {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
-            return Ok(T::default());
-        }
-        file => file?.take(MAX_BYTES).read_to_end(&mut bytes)?,
-    };
-    #[derive(Deserialize)]
-    struct Versioned {
-        version: u32,
-    }
-    let Versioned { version } = serde_json::from_slice(&bytes).context("it is damaged")?;
-    ensure!(
-        version <= VERSION,
-        "it is of version {version}, from a newer node-health"
-    );
-    Ok(serde_json::from_slice::<Stored<T>>(&bytes)
-        .context("it is damaged")?
-        .state)
-}
-
-fn keep_aside(path: &Path) -> anyhow::Result<PathBuf> {
-    let mut names =
-        (1..=MAX_KEPT_ASIDE).map(|number| path.with_added_extension(format!("kept-{number}")));
-    let aside = names
-        .find(|name| !name.exists())
-        .context("too many are kept already")?;
-    fs::rename(path, &aside)?;
-    Ok(aside)
-}
-
-fn write(folder: &Path, name: &str, state: &impl Serialize) -> io::Result<()> {
-    let draft = folder.join(format!("{name}.new"));
-    let file = File::options()
-        .write(true)
-        .create(true)
-        .truncate(true)
-        .mode(0o600)
-        .open(&draft)?;
-    let mut out = BufWriter::new(file);
-    serde_json::to_writer(
-        &mut out,
-        &Stored {
-            version: VERSION,
-            state,
-        },
-    )?;
-    out.into_inner()?.sync_all()?;
-    fs::rename(draft, folder.join(name))?;
-    File::open(folder)?.sync_all()
 }

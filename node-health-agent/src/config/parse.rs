@@ -1,0 +1,83 @@
+//! From the bytes of a config file, in YAML or JSON, to a valid config.
+
+use anyhow::{anyhow, bail, ensure};
+use node_health_core::{config::Config, text};
+use serde_json::Value;
+
+pub fn parse(bytes: &[u8]) -> anyhow::Result<Config> {
+    let Ok(text) = str::from_utf8(bytes) else {
+        bail!("it is not UTF-8 text; save it as UTF-8")
+    };
+    ensure!(
+        !text.contains('\0'),
+        "it is not UTF-8 text; save it as UTF-8"
+    );
+    let text = text.trim_start_matches('\u{feff}');
+    let mut tree: Value = match serde_json::from_str::<serde::de::IgnoredAny>(text) {
+        // JSON may be indented with tabs, which YAML forbids.
+        Ok(_) => yaml(&text.replace('\t', " "))?,
+        Err(_) => yaml(text)?,
+    };
+    if tree.is_null() {
+        return Ok(Config::default());
+    }
+    ensure!(
+        tree.is_object(),
+        "it must be a map of keys, such as `observeOnly: true`"
+    );
+    drop_nulls(&mut tree);
+    refuse_typography(&tree)?;
+    let config: Config = serde_path_to_error::deserialize(tree).map_err(|error| {
+        anyhow!(text::clean(
+            &format!("{}: {}", error.path(), error.inner()),
+            1024
+        ))
+    })?;
+    config.validate()?;
+    Ok(config)
+}
+
+fn yaml(text: &str) -> anyhow::Result<Value> {
+    let options = serde_saphyr::options! { with_snippet: false };
+    serde_saphyr::from_str_with_options(text, options).map_err(|error| {
+        let error = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+        anyhow!("it is not valid YAML or JSON: {}", text::clean(&error, 512))
+    })
+}
+
+/// A key with no value, as templates often leave, means its default.
+fn drop_nulls(tree: &mut Value) {
+    match tree {
+        Value::Object(map) => {
+            map.retain(|_, value| !value.is_null());
+            map.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(list) => list.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}
+
+/// Word processors put these in. Taken as part of a name, they would make it match nothing.
+fn refuse_typography(tree: &Value) -> anyhow::Result<()> {
+    let is_hidden = |c| {
+        matches!(
+            c,
+            '\u{a0}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}'
+        )
+    };
+    match tree {
+        Value::Object(map) => map.values().try_for_each(refuse_typography),
+        Value::Array(list) => list.iter().try_for_each(refuse_typography),
+        Value::String(value) if value.starts_with(['“', '„', '‘']) => {
+            bail!(
+                "{} has curly quotes; use straight ones",
+                text::clean(value, 80)
+            )
+        }
+        Value::String(value) if value.contains(is_hidden) => {
+            let shown = text::clean(&value.escape_default().to_string(), 120);
+            bail!("\"{shown}\" holds an invisible character; type it anew")
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,93 @@
+//! One file of the state folder: a version, and the state.
+
+use std::{
+    fs::{self, File},
+    io::{self, BufWriter, ErrorKind, Read},
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, anyhow, ensure};
+use node_health_core::text;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::Value;
+
+/// Of both files. A release reads every version up to its own.
+const VERSION: u32 = 1;
+
+/// Several times what the engine's own bounds allow.
+const MAX_BYTES: u64 = 64 * 1024 * 1024;
+
+/// Unusable files kept for each name. With more, we stop saving rather than overwrite one.
+pub const MAX_KEPT_ASIDE: u32 = 16;
+
+#[derive(Serialize, Deserialize)]
+struct Stored<T> {
+    version: u32,
+    #[serde(default)]
+    state: T,
+}
+
+/// The default if there is no such file.
+pub fn read<T: DeserializeOwned + Default>(path: &Path) -> anyhow::Result<T> {
+    let file = match fs::metadata(path) {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            return Ok(T::default());
+        }
+        file => file?,
+    };
+    ensure!(file.is_file(), "it is no ordinary file");
+    ensure!(file.len() <= MAX_BYTES, "it is over the limit of 64 MiB");
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_BYTES).read_to_end(&mut bytes)?;
+    decode(&bytes)
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> anyhow::Result<T> {
+    // Serde quotes the file, which may hold anything.
+    let damage = |error: serde_json::Error| {
+        anyhow!("it is damaged: {}", text::clean(&error.to_string(), 300))
+    };
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let Stored::<Value> { version, mut state } = serde_json::from_slice(bytes).map_err(damage)?;
+    ensure!(
+        version <= VERSION,
+        "it is of version {version}, from a newer node-health"
+    );
+    // Each start brings its own config, and after a rollback the old one may have unknown keys.
+    if let Some(state) = state.as_object_mut() {
+        state.remove("config");
+    }
+    serde_json::from_value(state).map_err(damage)
+}
+
+pub fn keep_aside(path: &Path) -> anyhow::Result<PathBuf> {
+    let mut names =
+        (1..=MAX_KEPT_ASIDE).map(|number| path.with_added_extension(format!("kept-{number}")));
+    let aside = names
+        .find(|name| name.symlink_metadata().is_err())
+        .context("too many are kept already")?;
+    fs::rename(path, &aside)?;
+    Ok(aside)
+}
+
+/// Whatever happens, the file then holds all of the old state or all of the new.
+pub fn write(folder: &Path, name: &str, state: &impl Serialize) -> io::Result<()> {
+    let draft = folder.join(format!("{name}.new"));
+    if let Err(error) = write_new(&draft, state) {
+        // On a full disk, it would hold on to the last room.
+        let _ = fs::remove_file(&draft);
+        return Err(error);
+    }
+    fs::rename(draft, folder.join(name))?;
+    File::open(folder)?.sync_all()
+}
+
+fn write_new(path: &Path, state: &impl Serialize) -> io::Result<()> {
+    let mut options = File::options();
+    options.write(true).create(true).truncate(true).mode(0o600);
+    let mut out = BufWriter::new(options.open(path)?);
+    let version = VERSION;
+    serde_json::to_writer(&mut out, &Stored { version, state })?;
+    out.into_inner()?.sync_all()
+}

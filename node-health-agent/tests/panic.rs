@@ -1,0 +1,49 @@
+//! A panic in any task must end the whole agent, also where the profile unwinds.
+
+use std::{
+    env, fs, os::unix::process::ExitStatusExt, path::Path, process::Command, thread, time::Duration,
+};
+
+use clap::Parser;
+use node_health_agent::{agent, outputs::http::HttpOptions};
+
+/// Set in the copy of this test that plays the agent.
+const FOLDER: &str = "PANIC_TEST_FOLDER";
+
+#[derive(Parser)]
+struct NoFlags {
+    #[command(flatten)]
+    http: HttpOptions,
+}
+
+/// Runs the real agent, and beside it a task that panics. Tokio alone would swallow that.
+fn run_and_panic(folder: &Path) {
+    fs::write(folder.join("config"), "enabled: false").unwrap();
+    let options = agent::Options {
+        config: Some(folder.join("config")),
+        socket: folder.join("socket"),
+        state_dir: folder.into(),
+        http: NoFlags::parse_from(["node-health"]).http,
+        cluster: None,
+    };
+    let running = thread::spawn(|| agent::run(options).unwrap());
+    while !folder.join("state.json").exists() && !running.is_finished() {
+        thread::sleep(Duration::from_millis(10));
+    }
+    let runtime = agent::runtime().unwrap();
+    let task = runtime.spawn(async { panic!("a task went wrong") });
+    assert!(runtime.block_on(task).is_err());
+}
+
+#[test]
+fn a_panic_in_one_task_ends_the_process() {
+    if let Some(folder) = env::var_os(FOLDER) {
+        return run_and_panic(folder.as_ref());
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let mut copy = Command::new(env::current_exe().unwrap());
+    copy.arg("--nocapture").env(FOLDER, folder.path());
+    let output = copy.current_dir(&folder).output().unwrap();
+    assert_eq!(output.status.signal(), Some(libc::SIGABRT), "{output:?}");
+    assert!(String::from_utf8_lossy(&output.stderr).contains("a task went wrong"));
+}
