@@ -103,6 +103,13 @@ pub fn run(options: Options) -> anyhow::Result<()> {
     result
 }
 
+/// Starts the sensors and the hub on the present runtime, with no state file, socket or Node.
+pub async fn start_alone(config: Config, cluster: Option<&Cluster>) -> anyhow::Result<Handle> {
+    let hub = start_hub(Engine::default(), Recorder::default(), Arc::new(config)).await?;
+    sensors::start(&hub, cluster);
+    Ok(hub)
+}
+
 /// Starts the hub on the present runtime.
 pub async fn start_hub(
     engine: Engine,

@@ -4,6 +4,7 @@
 //! This API is internal to node-health and may change in any release.
 
 pub mod agent;
+pub mod checkup;
 pub mod cli;
 pub mod clock;
 pub mod config;

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 pub mod v1 {
     tonic::include_proto!("nodehealth.v1");
-    pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("health");
+    pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("nodehealth");
 }
 
 pub mod internal {

@@ -5,7 +5,6 @@ use std::{
     io::{self, BufWriter, Write},
     os::unix::fs::OpenOptionsExt,
     path::PathBuf,
-    sync::Arc,
 };
 
 use anyhow::{Context, bail, ensure};
@@ -16,7 +15,6 @@ use futures_util::{
 use jiff::Timestamp;
 use node_health_core::{
     config::Config,
-    engine::Engine,
     facts::{Fact, Observation, Summary},
     ids::{Target, device_id},
     sensor::Sensor,
@@ -38,8 +36,7 @@ use super::{
 use crate::{
     agent,
     proto::internal::EventsRequest,
-    recorder::{self, Recorder, recording::Line},
-    sensors,
+    recorder::{self, recording::Line},
 };
 
 #[derive(clap::Args)]
@@ -181,8 +178,7 @@ async fn from_own_probes() -> anyhow::Result<(Lines, Vec<Device>)> {
         .links
         .include
         .push("*".parse().map_err(anyhow::Error::msg)?);
-    let hub = agent::start_hub(Engine::default(), Recorder::default(), Arc::new(config)).await?;
-    sensors::start(&hub, None);
+    let hub = agent::start_alone(config, None).await?;
     let lines = recorder::follow(hub.clone(), Span::default()).await;
     let snapshot = hub.snapshots().await.latest();
     let sensors = &snapshot.status.sensors;

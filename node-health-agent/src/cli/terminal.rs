@@ -33,7 +33,7 @@ pub fn paint(style: Style, text: impl Display) -> String {
 /// A word of a verdict, in the colour of its meaning.
 pub fn verdict(word: &str) -> String {
     let style = match word {
-        "unhealthy" | "critical" | "True" | "failed" | "down" => BAD,
+        "unhealthy" | "critical" | "True" | "failed" | "down" | "problem" => BAD,
         "degraded" | "warning" | "unknown" | "Unknown" => DOUBTFUL,
         "healthy" | "False" | "active" | "up" | "ok" => GOOD,
         _ => DIM,

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use kube::{Client, api::PostParams, core::Request};
+use kube::Client;
 use node_health_core::{config::Mode, time::Span};
 use serde_json::{Value, json};
 use tokio::sync::broadcast::{Receiver, error::RecvError};
 
 use super::{
-    Backoff, describe, limited,
+    Backoff, create, describe,
     notes::{Note, Notes},
 };
 use crate::{
@@ -41,7 +41,7 @@ pub async fn run(client: Client, node: String, hub: Handle, mut notices: Receive
             }
             continue;
         };
-        let error = send(&client, event(&node, &note, notes.skipped))
+        let error = create(&client, PATH, &event(&node, &note, notes.skipped))
             .await
             .err();
         let code = if let Some(kube::Error::Api(status)) = &error {
@@ -58,7 +58,9 @@ pub async fn run(client: Client, node: String, hub: Handle, mut notices: Receive
                 .map(|error| format!("cannot send Events: {}", describe(error))),
         )
         .await;
-        if error.is_none() || matches!(code, Some(400 | 403 | 422)) {
+        // An API server that has just started forbids everything, so a refusal is not final at once.
+        let refused = matches!(code, Some(400 | 422)) || code == Some(403) && backoff.is_at_limit();
+        if error.is_none() || refused {
             notes.done(&note, clock::boot());
             notes.skipped = if error.is_none() {
                 0
@@ -70,11 +72,6 @@ pub async fn run(client: Client, node: String, hub: Handle, mut notices: Receive
             retry = Some(clock::boot() + Span(backoff.next()));
         }
     }
-}
-
-async fn send(client: &Client, event: Value) -> kube::Result<String> {
-    let request = Request::new(PATH).create(&PostParams::default(), event.to_string().into_bytes());
-    limited(client.request_text(request.map_err(kube::Error::BuildRequest)?)).await
 }
 
 fn event(node: &str, note: &Note, skipped: u64) -> Value {

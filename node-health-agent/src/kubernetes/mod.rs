@@ -1,5 +1,6 @@
 //! All that knows the Kubernetes API. `marks`, `plan` and `notes` decide what to write, and are pure.
 
+pub mod access;
 pub mod cleanup;
 mod events;
 pub mod marks;
@@ -8,6 +9,8 @@ mod notes;
 pub mod plan;
 pub mod pods;
 mod publisher;
+#[cfg(test)]
+mod tests;
 
 use std::{
     path::{Path, PathBuf},
@@ -17,9 +20,12 @@ use std::{
 use anyhow::{Context, anyhow};
 use kube::{
     Client,
+    api::PostParams,
     config::{KubeConfigOptions, Kubeconfig},
+    core::Request,
 };
 use node_health_core::text;
+use serde_json::Value;
 
 use crate::hub::Handle;
 
@@ -77,6 +83,13 @@ async fn limited<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Res
         .map_err(late)?
 }
 
+/// Posts an object that we hold as plain JSON.
+async fn create(client: &Client, path: &str, object: &Value) -> kube::Result<Value> {
+    let request =
+        Request::new(path).create(&PostParams::default(), object.to_string().into_bytes());
+    limited(client.request(request.map_err(kube::Error::BuildRequest)?)).await
+}
+
 /// The cause in a few words, with the fix where there is one.
 pub fn describe(error: &kube::Error) -> String {
     let cause = match error {
@@ -105,9 +118,16 @@ impl Backoff {
     const FIRST: Duration = Duration::from_millis(250);
     const LAST: Duration = Duration::from_secs(10);
 
+    /// Doublings to the longest pause, and a few tries at that.
+    const STEPS: u32 = 12;
+
+    fn is_at_limit(&self) -> bool {
+        self.0 == Self::STEPS
+    }
+
     fn next(&mut self) -> Duration {
         let pause = (Self::FIRST * (1 << self.0)).min(Self::LAST);
-        self.0 = (self.0 + 1).min(8);
+        self.0 = (self.0 + 1).min(Self::STEPS);
         pause.mul_f32(0.5 + fastrand::f32() / 2.0)
     }
 }

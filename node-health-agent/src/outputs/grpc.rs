@@ -8,7 +8,12 @@ use tokio::sync::Semaphore;
 use tonic::{Request, Response, service::Routes};
 use tonic_reflection::server::Builder as Reflection;
 
-use super::{internal, metrics, operator, server::MAX_REQUEST_BYTES, socket::Socket};
+use super::{
+    internal, metrics, operator,
+    server::{self, MAX_REQUEST_BYTES},
+    socket::Socket,
+    tenant,
+};
 use crate::{
     hub::{Handle, Snapshots},
     proto::{
@@ -35,15 +40,19 @@ pub async fn serve(socket: Socket, hub: Handle) -> anyhow::Result<()> {
     let routes =
         Routes::new(HealthServer::new(service).max_decoding_message_size(MAX_REQUEST_BYTES))
             .add_service(operator::service(hub.clone()))
+            .add_service(tenant::service(&hub))
             .add_service(internal::service(hub.clone(), snapshots))
             .add_service(standard_health.max_decoding_message_size(MAX_REQUEST_BYTES));
     let routes = with_reflection(
         routes,
-        &[v1::DESCRIPTORS, tonic_health::pb::FILE_DESCRIPTOR_SET],
+        &[
+            v1::DESCRIPTORS,
+            tenant::DESCRIPTORS,
+            tonic_health::pb::FILE_DESCRIPTOR_SET,
+        ],
     )?;
-    socket
-        .serve(routes.into_axum_router().merge(metrics::router(&hub)))
-        .await
+    let router = routes.into_axum_router().merge(metrics::router(&hub));
+    socket.serve(router.fallback(server::not_found)).await
 }
 
 /// Adds both versions of reflection, since clients are split between them.

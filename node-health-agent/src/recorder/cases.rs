@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use node_health_core::{
     alerts::{Alert, AlertKind},
     config::Config,
-    facts::{Fact, Observation, hardware::HardwareFact, link::LinkFact},
+    facts::{Fact, Observation, link::LinkFact},
     ids::Target,
     text,
     time::{BootTime, Moment},
@@ -20,6 +20,9 @@ const MAX_OPEN: usize = 128;
 const MAX_CLOSED: usize = 32;
 
 const MAX_LINE_BYTES: usize = 400;
+
+/// Anything heavier is an inventory.
+const MAX_WEIGHT: usize = 4;
 
 /// One line of a timeline.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,7 +45,7 @@ impl Evidence {
         // Of a whole inventory, only a line is worth keeping.
         let text = match &observation.fact {
             Fact::Link(LinkFact::Survey(survey)) => survey.describe(target),
-            Fact::Hardware(HardwareFact::Topology(_)) => observation.fact.summary().text,
+            fact if super::weight(observation) > MAX_WEIGHT => fact.summary().text,
             _ => return Self::Live(Arc::clone(observation)),
         };
         Self::Worded(

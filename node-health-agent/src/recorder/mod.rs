@@ -152,6 +152,10 @@ fn weight(observation: &Observation) -> usize {
     1 + match &observation.fact {
         Fact::Link(LinkFact::Survey(survey)) => survey.links.len(),
         Fact::Hardware(HardwareFact::Topology(devices)) => devices.len(),
+        Fact::Hardware(HardwareFact::PciAnswers(answers)) => answers.len(),
+        Fact::Hardware(HardwareFact::AerTotals(totals)) => totals.len(),
+        Fact::Hardware(HardwareFact::Reporters(reporters)) => reporters.len(),
+        Fact::Hardware(HardwareFact::RdmaPorts(ports)) => ports.len(),
         Fact::Started { .. } | Fact::Config(_) => 256,
         Fact::Sandbox(_) | Fact::Command(_) => 3,
         _ => 0,

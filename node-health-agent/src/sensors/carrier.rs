@@ -122,6 +122,7 @@ impl Edges {
             name: text::from_kernel(&record.name).into(),
             carrier,
             carrier_losses: record.carrier_losses,
+            mtu: record.mtu,
             commanded: record.flags & CarrierRecord::COMMANDED != 0,
         })
     }

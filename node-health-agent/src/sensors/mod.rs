@@ -11,6 +11,7 @@ mod pcie;
 mod port;
 pub mod probe;
 mod rdma;
+pub mod requirements;
 mod sandbox;
 pub mod sysfs;
 mod topology;

@@ -156,14 +156,17 @@ impl Config {
     }
 
     pub fn runs(&self, sensor: Sensor) -> bool {
-        self.enabled && !self.sensors.disabled.contains(&sensor)
+        // While the agent is off the device plugin offers every device, so it must know them.
+        let needed = sensor == Sensor::Topology && !self.device_plugin.resources.is_empty();
+        (self.enabled || needed) && !self.sensors.disabled.contains(&sensor)
     }
 
     pub fn detects(&self, kind: &AlertKind) -> bool {
-        self.detectors
-            .get(kind.id)
-            .and_then(|detector| detector.enabled)
-            .unwrap_or(true)
+        let detector = self.detectors.get(kind.id);
+        self.enabled
+            && detector
+                .and_then(|detector| detector.enabled)
+                .unwrap_or(true)
     }
 
     pub fn limit(&self, threshold: Threshold) -> Limit {

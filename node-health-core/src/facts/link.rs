@@ -109,6 +109,8 @@ pub enum LinkFact {
         name: SmolStr,
         carrier: bool,
         carrier_losses: u32,
+        /// If it is new, an MTU change is under way, which some drivers carry out in a worker.
+        mtu: u32,
         /// It may be the side effect of a command, such as an MTU change, that netlink has yet to
         /// tell of. So it is shown, but judged only from the message that follows.
         commanded: bool,

@@ -75,7 +75,7 @@ pub struct Link {
     /// The time of the newest event. Anything older says nothing of the present.
     pub(super) heard: BootTime,
     carrier: bool,
-    mtu: u32,
+    pub(super) mtu: u32,
     kernel_losses: u32,
     was_up_this_boot: bool,
     grace: Option<Grace>,

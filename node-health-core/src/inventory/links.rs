@@ -63,7 +63,7 @@ pub struct Links {
     sets: BTreeMap<Subject, Phase>,
     /// The other links of the last survey, whose events need no new survey.
     unwatched: BTreeMap<u32, SmolStr>,
-    /// As in the last survey; `None` if there was none under the present config.
+    /// As in the last survey; `None` if there was none under the present config, or while blind.
     lent: Option<Vec<(PciAddress, Option<SmolStr>)>>,
     /// Since when events may have gone unheard.
     blind_since: Option<BootTime>,
@@ -111,7 +111,9 @@ impl Links {
         let grace = cx.config.span(GRACE);
         if rebooted {
             self.links.values_mut().for_each(Link::reboot);
-            self.sets.values_mut().for_each(|phase| *phase = Phase::Waiting);
+            self.sets
+                .values_mut()
+                .for_each(|phase| *phase = Phase::Waiting);
             self.subjects.clear();
             self.blind_since = None;
             // The network may be set up long after the kernel starts, but not long after we do.
@@ -127,6 +129,7 @@ impl Links {
 
     pub(crate) fn go_blind(&mut self, since: BootTime) {
         self.blind_since.get_or_insert(since);
+        self.lent = None;
     }
 
     pub(crate) fn configure(&mut self, cx: &mut Update<'_>) {
@@ -149,13 +152,14 @@ impl Links {
                 address,
                 carrier,
                 carrier_losses,
+                mtu,
                 commanded,
                 ..
             } => {
                 let Some((subject, link)) = self.find_mut(*address, cx) else {
                     return;
                 };
-                if !commanded && stamp >= link.heard {
+                if !commanded && *mtu == link.mtu && stamp >= link.heard {
                     link.heard = stamp;
                     let losses = link.set_carrier(*carrier, *carrier_losses, cx.now);
                     self.report(&subject, losses, cx);
@@ -170,8 +174,11 @@ impl Links {
 
     pub(crate) fn on_timer(&mut self, subject: &Subject, cx: &mut Update<'_>) {
         self.now = cx.now;
-        self.report(subject, 0, cx);
-        self.report_sets(cx);
+        // The carrier may have come unheard. The survey that ends the blindness judges every link.
+        if self.blind_since.is_none() {
+            self.report(subject, 0, cx);
+            self.report_sets(cx);
+        }
     }
 
     /// An operator says that this link is meant to be without carrier.

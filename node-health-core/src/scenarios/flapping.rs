@@ -94,6 +94,7 @@ fn a_loss_that_both_an_edge_and_a_message_report_counts_once() {
                 name,
                 carrier,
                 carrier_losses,
+                mtu: 1500,
                 commanded: false,
             }));
             sim.wait(Span::millis(20));

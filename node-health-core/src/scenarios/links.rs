@@ -390,6 +390,7 @@ fn a_message_that_an_edge_overtook_does_not_undo_the_edge() {
         name,
         carrier: false,
         carrier_losses: 1,
+        mtu: 1500,
         commanded: false,
     }));
     sim.engine.step(&Observation {
@@ -398,6 +399,24 @@ fn a_message_that_an_edge_overtook_does_not_undo_the_edge() {
     });
     sim.wait(Span::mins(1));
     assert_eq!(sim.alerts(), ETH0_DOWN);
+}
+
+#[test]
+fn an_edge_that_routine_work_may_have_caused_waits_for_netlinks_word() {
+    for (mtu, commanded) in [(9000, false), (1500, true)] {
+        let mut sim = node(json!({}));
+        let LinkState { address, name, .. } = sim.link("eth0").state.clone();
+        sim.tell(Fact::Link(LinkFact::Edge {
+            address,
+            name,
+            carrier: false,
+            carrier_losses: 1,
+            mtu,
+            commanded,
+        }));
+        sim.change("eth0", |link| (link.mtu, link.carrier) = (9000, false));
+        assert_eq!(sim.ever_raised(), NONE);
+    }
 }
 
 #[test]

@@ -117,3 +117,35 @@ pub fn fact(record: &LinkRecord, namespace: Option<i32>) -> LinkFact {
         moved_to,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sensors::netlink::{Socket, messages};
+
+    #[test]
+    fn the_kernels_own_message_is_read_and_no_damage_to_it_panics() {
+        let mut request = [0; HEADER];
+        request[4..8].copy_from_slice(&1_u32.to_ne_bytes());
+        let real = Socket::open(None)
+            .unwrap()
+            .request(libc::RTM_GETLINK, false, &request)
+            .unwrap()
+            .remove(0);
+        let loopback = Message::parse(libc::RTM_NEWLINK, &real).unwrap();
+        assert_eq!((loopback.raw_name(), loopback.kind), ("lo".into(), None));
+
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..5000 {
+            let mut bytes = real[..random.usize(1..real.len())].to_vec();
+            for _ in 0..4 {
+                let at = random.usize(..bytes.len());
+                bytes[at] = random.u8(..);
+            }
+            assert!(messages(&bytes).all(|(_, payload)| payload.len() < bytes.len()));
+            if let Some(found) = Message::parse(libc::RTM_DELLINK, &bytes) {
+                assert!(!state(&found.record, None).name.contains(char::is_control));
+            }
+        }
+    }
+}

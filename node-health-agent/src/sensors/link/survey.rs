@@ -183,3 +183,73 @@ fn lent(sys: &Path) -> Vec<(PciAddress, Option<String>)> {
         })
         .collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    /// Lays out an interface on a device as sysfs does, and returns the interface's folder.
+    fn interface(
+        sys: &Path,
+        device: &str,
+        bus: &str,
+        files: &[(&str, &str)],
+    ) -> std::path::PathBuf {
+        let device = sys.join("devices").join(device);
+        let folder = device.join("net/eth0");
+        fs::create_dir_all(&folder).unwrap();
+        symlink(&device, folder.join("device")).unwrap();
+        symlink(format!("../bus/{bus}"), device.join("subsystem")).unwrap();
+        symlink("../drivers/some_driver", device.join("driver")).unwrap();
+        files
+            .iter()
+            .for_each(|(name, text)| fs::write(folder.join(name), text).unwrap());
+        folder
+    }
+
+    #[test]
+    fn hardware_is_known_by_its_own_pci_function() {
+        let sys = tempfile::tempdir().unwrap();
+        let identify = |device, bus, files: &[_]| {
+            let found = identify_hardware(&interface(sys.path(), device, bus, files))?;
+            assert_eq!(found.driver.as_deref(), Some("some_driver"));
+            Some(format!(
+                "{:?} {} {}",
+                found.class,
+                found.pci.map_or("-".into(), |pci| pci.to_string()),
+                found.port
+            ))
+        };
+        assert_eq!(
+            identify("0000:01:00.0", "pci", &[("dev_port", "1\n")]).unwrap(),
+            "Physical 0000:01:00.0 1"
+        );
+        assert_eq!(
+            identify("0000:02:00.0/virtio3", "virtio", &[("dev_port", "0\n")]).unwrap(),
+            "Physical 0000:02:00.0 "
+        );
+        assert_eq!(
+            identify("0000:03:00.0/usb1/1-1", "usb", &[]).unwrap(),
+            "Physical - "
+        );
+        assert_eq!(
+            identify("0000:04:00.2", "pci", &[("../../physfn", "")]).unwrap(),
+            "VirtualFunction 0000:04:00.2 "
+        );
+        assert_eq!(
+            identify("0000:05:00.0", "pci", &[("phys_port_name", "pf0vf3\n")]),
+            None
+        );
+    }
+
+    #[test]
+    fn a_nic_whose_interfaces_are_elsewhere_is_lent_and_one_with_none_is_not() {
+        let sys = tempfile::tempdir().unwrap();
+        for folder in ["0000:01:00.0/net/eth0", "0000:02:00.0/net", "0000:03:00.0"] {
+            fs::create_dir_all(sys.path().join("bus/pci/devices").join(folder)).unwrap();
+        }
+        assert_eq!(lent(sys.path()), [("0000:02:00.0".parse().unwrap(), None)]);
+    }
+}

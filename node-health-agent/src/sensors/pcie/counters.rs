@@ -10,7 +10,7 @@ use node_health_core::{
 use crate::sensors::{sysfs, topology::scan};
 
 /// Who handles AER, or why no error would ever be reported.
-pub(super) fn coverage(sys: &Path) -> Result<String, &'static str> {
+pub fn coverage(sys: &Path) -> Result<String, &'static str> {
     let bound = |driver: &str, mark: &str| {
         let names = sysfs::list(sys.join(driver)).unwrap_or_default();
         names.iter().filter(|name| name.contains(mark)).count()

@@ -21,6 +21,7 @@ use node_health_core::{
 };
 use tokio::time::sleep;
 
+pub use self::counters::coverage;
 use self::tallies::Tallies;
 use super::{
     Port, Trouble,
