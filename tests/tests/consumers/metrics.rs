@@ -1,7 +1,8 @@
 //! `/metrics` and the probes.
 
+use node_health_tests::cni::Cni;
 use node_health_tests::process::tool;
-use node_health_tests::{Agent, ApiServer, Health, Lab, wait};
+use node_health_tests::{Agent, ApiServer, Health, Lab, tools, wait};
 
 use crate::rig::http::get;
 
@@ -98,4 +99,38 @@ fn node_writes_are_timed_and_the_probes_outlast_a_fault_and_the_api_server() {
         assert_eq!(get(&format!("{ADDRESS}{path}")).status, 200);
     }
     assert_eq!(get(&format!("{ADDRESS}/v1/health")).status, 404);
+}
+
+#[test]
+fn real_cni_runs_are_counted_by_plugin_and_every_metric_is_in_the_manual() {
+    let lab = Lab::new();
+    let cni = Cni::new(&lab);
+    let agent = Agent::builder(&lab).args(["--listen", ADDRESS]).start();
+    agent.wait_sensor("sandbox", "active");
+    let network = [cni.bridge("pods", "10.9.0.0/30")];
+    assert!(cni.start_pod("team/first", &network).is_ok());
+    assert!(cni.start_pod("team/second", &network).is_err());
+    let page = wait_lines(
+        &lab,
+        &[
+            r#"cni_failures_total{plugin="bridge"} 1"#,
+            r#"cni_duration_seconds_count{plugin="bridge"} 2"#,
+        ],
+    );
+    for absent in ["host-local", "loopback", "team"] {
+        assert!(!page.contains(absent), "{absent} in {page}");
+    }
+
+    let manual = std::fs::read_to_string(tools::checkout().join("docs/metrics.md")).unwrap();
+    let names = |text: &str, start: &str| {
+        let lines = text.lines().filter_map(|line| line.strip_prefix(start));
+        let names = lines.filter_map(|line| line.split([' ', '`']).next());
+        names
+            .map(String::from)
+            .collect::<std::collections::BTreeSet<_>>()
+    };
+    assert_eq!(
+        names(&page, "# TYPE node_health_"),
+        names(&manual, "| `node_health_")
+    );
 }
