@@ -201,9 +201,6 @@ spec:
               mountPath: /var/lib/node-health
             - name: socket
               mountPath: /run/node-health
-            - name: tracefs
-              mountPath: /sys/kernel/tracing
-              readOnly: true
       volumes:
         - name: config
           configMap:
@@ -216,9 +213,6 @@ spec:
           hostPath:
             path: /run/node-health
             type: DirectoryOrCreate
-        - name: tracefs
-          hostPath:
-            path: /sys/kernel/tracing
 ---
 # Source: node-health/templates/policy.yaml
 apiVersion: admissionregistration.k8s.io/v1

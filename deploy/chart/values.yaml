@@ -27,7 +27,6 @@ capabilities:
   - PERFMON # attach them to tracepoints, and read kernel memory from them
   - NET_ADMIN # devlink health, and links in pods' namespaces
   - NET_BROADCAST # hear of links in pods' namespaces
-  - SYS_PTRACE # find the node's own namespaces, in /proc/1/ns
   - SYS_RESOURCE # raise the memlock limit, before Linux 5.11
 
 # Confines each agent to its own marks on its own Node. Left out below Kubernetes 1.30.
@@ -68,7 +67,8 @@ metrics:
     labels:
       grafana_dashboard: "1"
 
-# No CPU limit: throttling would delay the report of a fault.
+# From the figures in docs/performance.md. The limit covers the peak at start, when the agent
+# reads the kernel's BTF. There is none on CPU: throttling would delay the report of a fault.
 resources:
   requests:
     cpu: 10m

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use crate::{
@@ -143,14 +143,25 @@ impl Cluster {
         self.guest.sh(stop).ok();
     }
 
-    /// helm as the administrator, with no arguments yet.
+    /// helm as the administrator, in the namespace `node-health`, with no arguments yet.
     pub fn helm(&self) -> Command {
         let mut helm = command("helm");
         helm.current_dir(tools::checkout())
+            .env("HELM_NAMESPACE", "node-health")
             .env("HOME", &self.helm_home)
             .env("XDG_CACHE_HOME", &self.helm_home)
             .env("KUBECONFIG", self.api.kubeconfig());
         helm
+    }
+
+    /// Runs a command that waits for the node, and so may take longer than others. It must succeed.
+    #[track_caller]
+    pub fn run_long(&self, command: &mut Command) {
+        let mut process = Process::spawn(command, &self.helm_home.join("long.log"));
+        let code = wait::ok_within(DEADLINE, "a command to end", || {
+            process.exit_code().context("it still runs")
+        });
+        assert_eq!(code, 0, "{command:?}");
     }
 
     #[track_caller]

@@ -3,7 +3,9 @@
 use std::{collections::BTreeSet, fs, path::PathBuf};
 
 use node_health_core::config::Config;
-use node_health_tests::{ApiServer, Lab, Output, Run, command, oci::Image, process::tool, tools};
+use node_health_tests::{
+    ApiServer, Lab, Output, Run, agent::binary, command, oci::Image, process::tool, tools,
+};
 use serde_json::{Value, json};
 
 fn deploy(name: &str) -> PathBuf {
@@ -212,6 +214,45 @@ fn the_admission_policy_is_left_out_below_kubernetes_1_30() {
             assert_eq!(objects.all(kind).count(), policies, "{version}");
         }
     }
+}
+
+#[test]
+fn the_agent_may_read_pods_only_where_its_config_needs_their_labels() {
+    for (path, reads_pods) in [
+        (json!({"name": "a", "namespaces": ["a"]}), false),
+        (json!({"name": "a", "podLabels": {"network": "b"}}), true),
+    ] {
+        let pool = json!({"values": ["a"], "config": {"sandbox": {"paths": [path]}}});
+        let objects = Objects::render(&json!({"pools": {"a": pool}}), &[]);
+        let labels = objects.config("node-health-a").sandbox.label_keys();
+        let rules = objects.get("ClusterRole", "node-health")["rules"].to_string();
+        assert_eq!(
+            [!labels.is_empty(), rules.contains("pods")],
+            [reads_pods; 2]
+        );
+    }
+}
+
+#[test]
+fn systemd_takes_the_unit_and_it_has_the_capabilities_of_the_chart() {
+    let unit = read("node-health.service");
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("node-health.service");
+    let here = unit.replace("/usr/local/bin/node-health", binary().to_str().unwrap());
+    fs::write(&file, here).unwrap();
+    let output = command("systemd-analyze").arg("verify").arg(file).run();
+    // An unknown key only draws a warning.
+    assert!(
+        output.code == 0 && !output.stderr.contains("node-health"),
+        "{output:?}"
+    );
+
+    let objects = Objects::render(&json!({"privileged": false}), &[]);
+    let context = &objects.pod("node-health")["containers"][0]["securityContext"];
+    let key = "CapabilityBoundingSet=CAP_";
+    let named = unit.lines().find_map(|line| line.strip_prefix(key));
+    let named: Vec<_> = named.unwrap().split(" CAP_").collect();
+    assert_eq!(context["capabilities"]["add"], json!(named));
 }
 
 #[test]

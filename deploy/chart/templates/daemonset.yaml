@@ -136,11 +136,6 @@ spec:
             capabilities:
               drop: [ALL]
               add: {{ toJson .Values.capabilities }}
-            {{- if semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}
-            # The runtime's default profile hides /proc/1/ns.
-            appArmorProfile:
-              type: Unconfined
-            {{- end }}
             {{- end }}
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
@@ -153,9 +148,6 @@ spec:
               mountPath: /var/lib/node-health
             - name: socket
               mountPath: /run/node-health
-            - name: tracefs
-              mountPath: /sys/kernel/tracing
-              readOnly: true
             {{- if $devicePlugin }}
             - name: device-plugins
               mountPath: /var/lib/kubelet/device-plugins
@@ -186,9 +178,6 @@ spec:
           hostPath:
             path: /run/node-health
             type: DirectoryOrCreate
-        - name: tracefs
-          hostPath:
-            path: /sys/kernel/tracing
         {{- if $devicePlugin }}
         - name: device-plugins
           hostPath:

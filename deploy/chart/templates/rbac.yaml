@@ -2,7 +2,7 @@
 {{- $readsPods := false }}
 {{- range $pool := include "node-health.pools" . | fromJson }}
 {{- range dig "sandbox" "paths" list $pool.config }}
-{{- $readsPods = or $readsPods (hasKey . "labels") }}
+{{- $readsPods = or $readsPods (.podLabels) }}
 {{- end }}
 {{- end -}}
 apiVersion: v1

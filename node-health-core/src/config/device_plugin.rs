@@ -1,12 +1,10 @@
 //! The `devicePlugin` section of the config.
 
-use std::{fmt, str::FromStr};
-
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use super::{ConfigError, links::LinkPattern};
-use crate::{inventory::pci::DeviceKind, status::Device, text::serde_as_text};
+use super::{ConfigError, links::LinkPattern, pcie::PciId};
+use crate::{inventory::pci::DeviceKind, status::Device};
 
 /// Each has a socket and a connection from the kubelet.
 const MAX_RESOURCES: usize = 64;
@@ -111,31 +109,6 @@ fn is_extended_resource(name: &str) -> bool {
     })
 }
 
-/// A vendor or device id, as `lspci -n` prints it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct PciId(u16);
-
-impl FromStr for PciId {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let digits = text.strip_prefix("0x").unwrap_or(text);
-        let valid = digits.len() == 4 && digits.chars().all(|c| c.is_ascii_hexdigit());
-        let id = u16::from_str_radix(digits, 16).ok().filter(|_| valid);
-        id.map(Self)
-            .ok_or_else(|| format!("{text:?} is not four hex digits, such as \"15b3\""))
-    }
-}
-
-impl fmt::Display for PciId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:04x}", self.0)
-    }
-}
-
-// YAML reads 8086 and 0x1f96 as one number, so only text will do.
-serde_as_text!(PciId, "four hex digits in quotes, such as \"8086\"");
-
 #[cfg(test)]
 mod tests {
     use std::sync::Arc;
@@ -227,7 +200,7 @@ mod tests {
             (json!([{"name": "a.io/nic", "vendor": 8086}]), "in quotes"),
             (
                 json!([{"name": "a.io/nic", "vendor": "intel"}]),
-                "hex digits",
+                "hexadecimal",
             ),
         ] {
             assert!(parse(resources).unwrap_err().contains(cause), "{cause}");
