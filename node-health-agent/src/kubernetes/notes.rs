@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use jiff::Timestamp;
 use node_health_core::{
+    alerts::Alert,
     ids::Target,
     step::Transition,
     text,
@@ -160,7 +161,7 @@ impl Notes {
     }
 }
 
-fn topic(alert: &node_health_core::alerts::Alert) -> Target {
+fn topic(alert: &Alert) -> Target {
     if alert.target.is_empty() {
         alert.id.clone()
     } else {
@@ -168,7 +169,7 @@ fn topic(alert: &node_health_core::alerts::Alert) -> Target {
     }
 }
 
-fn grade(alert: &node_health_core::alerts::Alert) -> &'static str {
+fn grade(alert: &Alert) -> &'static str {
     if alert.is_critical() {
         "critical"
     } else {

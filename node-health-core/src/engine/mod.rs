@@ -1,5 +1,7 @@
 //! The engine: one pure step from an observation to its consequences.
 
+mod commands;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
@@ -10,17 +12,16 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use crate::{
-    alerts::{Alert, AlertId, AlertKind, Board, Circumstances, ConditionType},
+    alerts::{Alert, Board, Circumstances, ConditionType},
     config::Config,
-    detectors::{Context, Detectors, link_down},
+    detectors::{Context, Detectors},
     facts::{Fact, Observation},
-    ids::{Subject, Target, device_id},
+    ids::Target,
     inventory::{
         Inventory,
-        link::Phase,
         links::{self, Links, Update},
     },
-    operator::{Command, Done, Operator, Refusal, Reply},
+    operator::Operator,
     sensor::{Sensor, SensorState, SensorStatus},
     status::{Condition, ConditionStatus, Status},
     step::{Step, Transition},
@@ -271,70 +272,6 @@ impl Engine {
         if name == Sensor::Link && !state.sees() {
             self.inventory.links.go_blind(self.now.boot);
         }
-    }
-
-    fn obey(&mut self, command: &Command, step: &mut Step) -> Reply {
-        step.worth_saving = true;
-        match command {
-            Command::Raise(alert) => self.operator.raise(alert, self.now.wall, &mut self.board),
-            Command::Clear { id, target } => self.release(id, target.as_deref(), step),
-            Command::Silence { until } => {
-                self.operator.commanded_silence = Some(*until);
-                let until = self
-                    .operator
-                    .annotated_silence
-                    .unwrap_or(*until)
-                    .max(*until);
-                Ok(Done::new(match until > self.now.wall {
-                    true => format!("new alerts stay warnings until {until:.0}"),
-                    false => "the node is not silenced".into(),
-                }))
-            }
-        }
-    }
-
-    fn release(&mut self, id: &AlertId, target: Option<&str>, step: &mut Step) -> Reply {
-        let chosen = |subject: &Subject| {
-            let link = || self.inventory.links.ports(&subject.target);
-            target.is_none_or(|t| subject.target == device_id(t) || link().any(|l| l.name == t))
-        };
-        let subjects: Vec<_> = self.board.subjects(id).into_iter().filter(chosen).collect();
-        if subjects.is_empty() {
-            let on = target
-                .map(|target| format!(" on {target:?}"))
-                .unwrap_or_default();
-            let problem =
-                format!("no alert {id:?} stands{on}; `node-health status` lists those that do");
-            return Err(Refusal::NotFound(problem));
-        }
-        let (mut lines, mut still_present) = (Vec::new(), false);
-        for subject in &subjects {
-            let phase = self.inventory.links.get(subject).map(|link| link.phase);
-            let unplugged = id == link_down::ID && phase.is_some_and(|phase| phase != Phase::Up);
-            self.board.clear(id.clone(), subject);
-            self.operator.forget(id);
-            self.detect(step, |detectors, cx| detectors.on_release(id, subject, cx));
-            if id == link_down::ID {
-                self.update_links(step, |links, cx| links.forget_carrier(subject, cx));
-            }
-            let stands = self.board.finding(id.clone(), subject).is_some();
-            let what = match AlertKind::find(id) {
-                Some(_) => format!("{id} on {}", subject.target),
-                None => id.to_string(),
-            };
-            still_present |= stands || unplugged;
-            lines.push(if stands {
-                format!("{what} stands again: the fault is still present")
-            } else if unplugged {
-                format!("cleared {what}, but the fault is still present: with no carrier, the port now counts as unused")
-            } else {
-                format!("cleared {what}")
-            });
-        }
-        Ok(Done {
-            message: lines.join("\n"),
-            still_present,
-        })
     }
 
     fn update_links(&mut self, step: &mut Step, update: impl FnOnce(&mut Links, &mut Update<'_>)) {

@@ -1,13 +1,14 @@
 //! `node-health events`.
 
+mod filter;
+mod record;
+
 use std::{
-    fs::File,
     io::{self, BufWriter, Write},
-    os::unix::fs::OpenOptionsExt,
     path::PathBuf,
 };
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use futures_util::{
     FutureExt, StreamExt,
     stream::{self, LocalBoxStream},
@@ -16,9 +17,8 @@ use jiff::Timestamp;
 use node_health_core::{
     config::Config,
     facts::{Fact, Observation, Summary},
-    ids::{Target, device_id},
-    sensor::Sensor,
-    status::Device,
+    sensor::{Sensor, SensorState},
+    status::{Device, Status},
     text,
     time::Span,
 };
@@ -27,15 +27,15 @@ use tokio::{
     io::{Interest, unix::AsyncFd},
     signal::unix::{SignalKind, signal},
 };
-use wildmatch::WildMatch;
 
+use self::{filter::Filter, record::Recording};
 use super::{
     client::{self, AgentArgs, NoAgent},
     terminal::{self, BAD, DIM, Format, instant, json_line, paint},
 };
 use crate::{
     agent,
-    proto::internal::EventsRequest,
+    proto::internal::{EventsRequest, Nothing},
     recorder::{self, recording::Line},
 };
 
@@ -162,11 +162,8 @@ async fn from_agent(args: &Args) -> anyhow::Result<(Lines, Vec<Device>)> {
         .await
         .map_err(client::refusal)?
         .into_inner();
-    let status = agent
-        .status(crate::proto::internal::Nothing {})
-        .await
-        .map_err(client::refusal)?;
-    let status: node_health_core::status::Status = client::decode(status.get_ref())?;
+    let status = agent.status(Nothing {}).await.map_err(client::refusal)?;
+    let status: Status = client::decode(status.get_ref())?;
     let lines = lines.map(|line| Line::parse(&line.map_err(client::refusal)?.json));
     Ok((lines.boxed_local(), status.devices))
 }
@@ -185,7 +182,7 @@ async fn from_own_probes() -> anyhow::Result<(Lines, Vec<Device>)> {
     let (seeing, blind): (Vec<_>, Vec<_>) = sensors.iter().partition(|sensor| sensor.state.sees());
     for sensor in blind
         .iter()
-        .filter(|sensor| sensor.state == node_health_core::sensor::SensorState::Failed)
+        .filter(|sensor| sensor.state == SensorState::Failed)
     {
         eprintln!("no {} events: {}", sensor.name, sensor.detail);
     }
@@ -202,75 +199,6 @@ async fn from_own_probes() -> anyhow::Result<(Lines, Vec<Device>)> {
         lines.map(Ok).chain(stream::pending()).boxed_local(),
         snapshot.status.devices.clone(),
     ))
-}
-
-struct Filter<'a> {
-    args: &'a Args,
-    device: Option<WildMatch>,
-    /// The other names of the devices that match: an AER event has only the address.
-    aliases: Vec<Target>,
-    pod: Option<WildMatch>,
-}
-
-impl<'a> Filter<'a> {
-    fn new(args: &'a Args, devices: &[Device]) -> Self {
-        let device = args
-            .device
-            .as_deref()
-            .map(|name| WildMatch::new(&device_id(name)));
-        let names = devices.iter().map(|device| {
-            [&device.id]
-                .into_iter()
-                .chain(&device.interfaces)
-                .cloned()
-                .collect()
-        });
-        let matching = |names: &Vec<Target>| {
-            device
-                .iter()
-                .any(|glob| names.iter().any(|name| glob.matches(name)))
-        };
-        let is_group = |names: &Vec<Target>| {
-            names[0].contains('+') && device.iter().all(|glob| !glob.matches(&names[0]))
-        };
-        let aliases = names
-            .filter(matching)
-            .filter(|names| !is_group(names))
-            .flatten()
-            .collect();
-        let pod = args.pod.as_deref().map(|pod| match pod.contains('/') {
-            true => WildMatch::new(pod),
-            false => WildMatch::new(&format!("*/{pod}")),
-        });
-        Self {
-            args,
-            device,
-            aliases,
-            pod,
-        }
-    }
-
-    fn passes(&self, summary: &Summary) -> bool {
-        let is_device = |glob: &WildMatch| {
-            summary
-                .device
-                .as_ref()
-                .is_some_and(|name| glob.matches(name) || self.aliases.contains(name))
-        };
-        summary.is_event
-            && (summary.failure || !self.args.failures)
-            && (self.args.kind.is_empty()
-                || self
-                    .args
-                    .kind
-                    .iter()
-                    .any(|kind| kind.as_str() == summary.kind))
-            && self.device.as_ref().is_none_or(is_device)
-            && self
-                .pod
-                .as_ref()
-                .is_none_or(|glob| summary.pod.as_ref().is_some_and(|pod| glob.matches(pod)))
-    }
 }
 
 fn print(
@@ -317,46 +245,5 @@ fn mark(out: &mut impl Write, format: Format, time: Timestamp, text: &str) -> an
             paint(DIM, instant(time)),
             paint(BAD, text)
         )?),
-    }
-}
-
-struct Recording {
-    file: BufWriter<File>,
-    path: PathBuf,
-}
-
-impl Recording {
-    /// For its owner alone, since it holds pod names and plugins' error text.
-    fn create(path: &std::path::Path) -> anyhow::Result<Self> {
-        if path
-            .metadata()
-            .is_ok_and(|file| file.is_file() && file.len() > 0)
-        {
-            bail!(
-                "{} exists; remove it, or record to another file",
-                path.display()
-            );
-        }
-        let file = File::options()
-            .append(true)
-            .create(true)
-            .mode(0o600)
-            .open(path);
-        let file = file.with_context(|| format!("cannot record to {}", path.display()))?;
-        Ok(Self {
-            file: BufWriter::new(file),
-            path: path.to_owned(),
-        })
-    }
-
-    fn write(&mut self, line: &Line) -> anyhow::Result<()> {
-        json_line(&mut self.file, line)
-            .with_context(|| format!("cannot record to {}", self.path.display()))
-    }
-
-    fn flush(&mut self) -> anyhow::Result<()> {
-        self.file
-            .flush()
-            .with_context(|| format!("cannot record to {}", self.path.display()))
     }
 }

@@ -1,29 +1,23 @@
-//! The watched links: follows each by its identity, and tells the detectors what changed.
+//! The watched links: follows each by its identity, through its events.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    mem,
-};
+mod report;
+mod survey;
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use super::{
-    groups::group_subject,
-    link::{Link, Phase, Presence, is_watched},
-};
+use super::link::{Link, Phase, Presence, is_watched};
 use crate::{
     config::Config,
-    detectors::{link_down::GRACE, link_flapping::WINDOW},
-    facts::link::{LinkAddress, LinkDescription, LinkFact, LinkInterest, LinkState, LinkSurvey},
+    detectors::link_down::GRACE,
+    facts::link::{LinkAddress, LinkFact, LinkInterest, LinkState},
     ids::{PciAddress, Subject, Target},
     step::{Request, Step},
     time::BootTime,
     timers::Timers,
 };
-
-/// As many as the link probe can follow.
-const MAX_LINKS: usize = 4096;
 
 /// Virtual kinds that are watched by default, or that real ports report.
 const DEFAULT_KINDS: [&str; 4] = ["bond", "team", "ipoib", "dsa"];
@@ -299,236 +293,6 @@ impl Links {
         cx.step.changed = true;
     }
 
-    fn on_survey(&mut self, survey: &LinkSurvey, cx: &mut Update<'_>) {
-        let followed: Vec<_> = self.subjects.keys().copied().collect();
-        let blind_since = self.blind_since.take();
-        let long_gap =
-            blind_since.is_some_and(|since| cx.now.since(since) > cx.config.span(WINDOW));
-        // A link that is new after a gap may have been there all along, so it gets no grace of its own.
-        let was_listening = blind_since.is_none();
-        let mut losses = BTreeMap::new();
-        self.unwatched.clear();
-        for found in &survey.links {
-            let subject = subject_of(found, &losses);
-            let LinkState { address, name, .. } = &found.state;
-            let is_new = !self.links.contains_key(&subject);
-            if !is_watched(name, &found.identity, &cx.config.links) {
-                self.unwatched.insert(address.index, name.clone());
-                self.forget(&subject, cx);
-            } else if is_new && self.links.len() >= MAX_LINKS {
-                self.unwatched.insert(address.index, name.clone());
-                cx.step.overflows.push("watched links");
-            } else {
-                // One that config has only now taken in has not appeared either.
-                let appeared = was_listening && self.lent.is_some();
-                let until = if appeared {
-                    cx.now + cx.config.span(GRACE)
-                } else {
-                    self.boot_grace
-                };
-                let count = self.take_in(&subject, found, survey.begun, until, long_gap, cx);
-                losses.insert(subject, count);
-            }
-        }
-        for state in &survey.away {
-            let Some((subject, link)) = self.at(state.address) else {
-                continue;
-            };
-            let (subject, current) = (subject.clone(), link.heard < survey.begun);
-            let count = if current {
-                self.update(&subject, state, cx)
-            } else {
-                0
-            };
-            losses
-                .entry(subject)
-                .or_insert(if long_gap { 0 } else { count });
-        }
-        self.account_for_absent(survey, &losses, cx);
-        self.lent = Some(survey.lent.clone());
-        self.reindex(cx);
-
-        for link in self.links.values_mut() {
-            let mut singles = cx
-                .config
-                .links
-                .expected
-                .iter()
-                .filter(|entry| entry.is_single());
-            link.expected = singles.any(|entry| entry.covers(link));
-        }
-        for subject in self.links.keys().cloned().collect::<Vec<_>>() {
-            self.report_link(&subject, losses.get(&subject).copied().unwrap_or(0), cx);
-        }
-        for (subject, count) in losses.iter().filter(|(_, count)| **count > 0) {
-            self.report_sets_of(subject, *count, cx);
-        }
-        self.report_sets(cx);
-        // Events from before the probe knew to follow a link are caught by the next survey.
-        if !self.subjects.keys().eq(&followed) {
-            self.request_survey(cx);
-        }
-    }
-
-    /// Returns the losses that count.
-    fn take_in(
-        &mut self,
-        subject: &Subject,
-        found: &LinkDescription,
-        begun: BootTime,
-        grace_until: BootTime,
-        long_gap: bool,
-        cx: &mut Update<'_>,
-    ) -> u32 {
-        let LinkDescription {
-            state,
-            identity,
-            speed,
-        } = found;
-        let link = self.links.entry(subject.clone());
-        let link = link.or_insert_with(|| Link::new(state.name.clone(), identity.clone()));
-        let in_place = link.address() == Some(state.address);
-        if in_place || link.heard < begun {
-            (link.name, link.identity) = (state.name.clone(), identity.clone());
-        }
-        if link.heard >= begun {
-            return 0;
-        }
-        if !in_place {
-            link.arrive(state, grace_until);
-        } else if long_gap || link.counter_was_reset(state) {
-            link.rebase(state);
-        }
-        let losses = self.update(subject, state, cx);
-        if let Some(link) = self.links.get_mut(subject) {
-            link.speed = *speed;
-            if losses > 0 || link.judge(cx.now, &cx.config.links) != link.phase {
-                cx.step.about.push(subject.target.clone());
-            }
-        }
-        losses
-    }
-
-    fn account_for_absent(
-        &mut self,
-        survey: &LinkSurvey,
-        found: &BTreeMap<Subject, u32>,
-        cx: &mut Update<'_>,
-    ) {
-        let is_lent = |link: &Link| {
-            survey
-                .lent
-                .iter()
-                .any(|(pci, _)| link.identity.pci == Some(*pci))
-        };
-        let absent: Vec<_> = self
-            .iter()
-            .filter(|(subject, link)| !found.contains_key(subject) && link.heard < survey.begun)
-            .filter_map(|(subject, link)| match link.presence {
-                _ if is_lent(link) => Some((subject.clone(), Presence::Lent)),
-                Presence::At(_) | Presence::Lent => Some((subject.clone(), Presence::Removed)),
-                Presence::Awaited | Presence::Removed => None,
-            })
-            .collect();
-        for (subject, presence) in absent {
-            match self.links.get_mut(&subject) {
-                Some(link) if link.identity.pci.is_some() => link.leave(presence),
-                _ => self.forget(&subject, cx),
-            }
-        }
-    }
-
-    /// Tells the detectors of a link, and of the sets that it belongs to.
-    fn report(&mut self, subject: &Subject, losses: u32, cx: &mut Update<'_>) {
-        if self.report_link(subject, losses, cx) {
-            self.report_sets_of(subject, losses, cx);
-        }
-    }
-
-    /// Returns whether there was news.
-    fn report_link(&mut self, subject: &Subject, losses: u32, cx: &mut Update<'_>) -> bool {
-        let Some(link) = self.links.get_mut(subject) else {
-            return false;
-        };
-        let phase = link.judge(cx.now, &cx.config.links);
-        let before = mem::replace(&mut link.phase, phase);
-        cx.timers.set(TIMER_OWNER, subject, link.grace_end(cx.now));
-        cx.changes.push(LinkChange {
-            subject: subject.clone(),
-            before,
-            phase,
-            losses,
-        });
-        let news = before != phase || losses > 0;
-        cx.step.changed |= news;
-        news
-    }
-
-    fn report_sets_of(&mut self, subject: &Subject, losses: u32, cx: &mut Update<'_>) {
-        let Some(link) = self.links.get(subject) else {
-            return;
-        };
-        let config = cx.config;
-        let mut news = Vec::new();
-        for group in config
-            .links
-            .redundant
-            .iter()
-            .filter(|g| g.iter().any(|p| link.matches(p)))
-        {
-            let covered = self
-                .members(group)
-                .any(|m| m.phase == Phase::Up && m.name != link.name);
-            let (id, phase) = (group_subject(group), self.group_phase(group, config));
-            cx.step.about.push(id.target.clone());
-            news.push((id, phase, if covered { 0 } else { losses }));
-        }
-        for count in config
-            .links
-            .expected
-            .iter()
-            .filter(|e| !e.is_single() && e.covers(link))
-        {
-            cx.step.about.push(count.subject().target);
-            news.push((count.subject(), self.count_phase(count), 0));
-        }
-        for (subject, phase, losses) in news {
-            self.report_set(subject, phase, losses, cx);
-        }
-    }
-
-    fn report_sets(&mut self, cx: &mut Update<'_>) {
-        let config = cx.config;
-        let counts = config
-            .links
-            .expected
-            .iter()
-            .filter(|expected| !expected.is_single());
-        let phases: BTreeMap<_, _> = (self.groups(config).map(|(id, phase, _)| (id, phase)))
-            .chain(counts.map(|count| (count.subject(), self.count_phase(count))))
-            .collect();
-        for (subject, before) in self.sets.extract_if(.., |id, _| !phases.contains_key(id)) {
-            cx.ended(subject, before);
-        }
-        for (subject, phase) in phases {
-            self.report_set(subject, phase, 0, cx);
-        }
-    }
-
-    fn report_set(&mut self, subject: Subject, phase: Phase, losses: u32, cx: &mut Update<'_>) {
-        let before = self
-            .sets
-            .insert(subject.clone(), phase)
-            .unwrap_or(Phase::Unused);
-        cx.step.changed |= before != phase;
-        cx.changes.push(LinkChange {
-            subject,
-            before,
-            phase,
-            losses,
-        });
-    }
-
     fn request_survey(&self, cx: &mut Update<'_>) {
         let links = &cx.config.links;
         let by_driver = links
@@ -550,37 +314,10 @@ impl Links {
     }
 }
 
-impl Update<'_> {
-    fn ended(&mut self, subject: Subject, before: Phase) {
-        self.step.changed = true;
-        self.changes.push(LinkChange {
-            subject,
-            before,
-            phase: Phase::Off,
-            losses: 0,
-        });
-    }
-}
-
 fn wants_speeds(config: &Config) -> bool {
     config
         .links
         .expected
         .iter()
         .any(|expected| expected.speed.is_some())
-}
-
-/// A link is known by its PCI address and port, or by its name if it has none.
-fn subject_of(found: &LinkDescription, taken: &BTreeMap<Subject, u32>) -> Subject {
-    let name = found.state.name.clone();
-    let Some(pci) = found.identity.pci else {
-        return Subject::whole(name);
-    };
-    let subject = Subject::part(pci, found.identity.port.clone());
-    // Some drivers give all of a function's ports the same number.
-    if taken.contains_key(&subject) {
-        Subject::part(pci, name)
-    } else {
-        subject
-    }
 }
