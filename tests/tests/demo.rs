@@ -10,7 +10,11 @@ fn the_demo_shows_each_fault_and_its_recovery() {
         "NetworkLinkProblem=True, reason LinkDown",
         "carrier up",
         "NetworkLinkProblem=False, reason",
+        "ADD bridge eth0",
+        "PodSandboxProblem=True, reason SandboxWedged",
+        "PodSandboxProblem=False, reason",
         "LinkDownCleared",
+        "SandboxWedgedCleared",
         "Times run from",
     ] {
         demo.wait_line(text);

@@ -15,14 +15,14 @@ pub fn show(stage: &mut Stage, cable: &Cable) {
     screen::heading(&format!("Pulling the cable of {NIC}"));
     let pulled = Instant::now();
     cable.pull();
-    stage.await_event(pulled, "carrier down");
+    stage.await_event(pulled, NIC, "carrier down");
     stage.await_condition(pulled, CONDITION, "True");
     stage.show_node(LABEL, true);
 
     screen::heading("Plugging it in again: carrier must hold a while before the agent trusts it");
     let plugged = Instant::now();
     cable.plug();
-    stage.await_event(plugged, "carrier up");
+    stage.await_event(plugged, NIC, "carrier up");
     stage.await_condition(plugged, CONDITION, "False");
     stage.show_node(LABEL, false);
 }

@@ -13,9 +13,9 @@ pub struct Stage {
     events: Lines,
     socket: Lines,
     node: Lines,
-    agent: Agent,
+    pub agent: Agent,
     api: ApiServer,
-    /// The ids of the alerts that the socket has shown, each of which makes an Event.
+    /// The ids of the critical alerts so far, each of which makes an Event.
     alerts: Vec<String>,
 }
 
@@ -54,9 +54,12 @@ impl Stage {
         this
     }
 
-    /// Shows the next line of `node-health events` that holds `text`.
-    pub fn await_event(&mut self, cause: Instant, text: &str) {
-        let line = self.events.wait_line(text);
+    /// Shows the next line of `node-health events` that holds both `subject` and `text`.
+    pub fn await_event(&mut self, cause: Instant, subject: &str, text: &str) {
+        let mut line = self.events.wait_line(text);
+        while !line.contains(subject) {
+            line = self.events.wait_line(text);
+        }
         screen::timed(self.events.arrived() - cause, "kernel", &line);
     }
 
@@ -66,9 +69,10 @@ impl Stage {
         let now = Status(self.socket.wait_json(&what, |now| {
             Status(now.clone()).condition(kind)["status"] == status
         }));
-        self.alerts
-            .extend(now.alert_ids().into_iter().map(String::from));
         let condition = now.condition(kind);
+        if status == "True" {
+            self.alerts.push(word(&condition["reason"]).into());
+        }
         let news = format!(
             "{}, {what}: {}",
             word(&now["state"]),

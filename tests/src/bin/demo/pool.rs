@@ -1,0 +1,70 @@
+//! The node's pool of pod addresses runs dry, and then has room again.
+
+use std::{
+    slice, thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::ensure;
+use node_health_tests::{Health, Lab, cni::Cni, wait};
+
+use crate::{screen, stage::Stage};
+
+/// In place of the default of 10 minutes.
+pub const WINDOW: &str = "5s";
+
+/// A kubelet waits 10 to 15 s.
+const RETRY: Duration = Duration::from_secs(1);
+
+const STUCK: [&str; 2] = ["shop/cart", "train/worker"];
+const ADD: &str = "ADD bridge";
+const CONDITION: &str = "PodSandboxProblem";
+const LABEL: &str = "node-health/status";
+
+pub fn show(stage: &mut Stage, lab: &Lab) {
+    stage.agent.wait_sensor("sandbox", "active");
+    let cni = Cni::new(lab);
+    let network = cni.bridge("cni0", "10.88.0.0/30");
+    let chain = slice::from_ref(&network);
+
+    screen::heading("Starting a pod with the real CNI plugins: it takes the pool's only address");
+    let started = Instant::now();
+    let first = cni.start_pod("shop/web", chain).expect("the pool has room");
+    stage.await_event(started, "shop/web", ADD);
+
+    screen::heading(&format!(
+        "Two more pods try again and again, until the window of {WINDOW} has passed"
+    ));
+    let started = Instant::now();
+    let try_both = || {
+        for pod in STUCK {
+            cni.start_pod(pod, chain).expect_err("the pool is empty");
+        }
+    };
+    try_both();
+    wait::ok("the wedge", || {
+        thread::sleep(RETRY);
+        try_both();
+        let status = stage.agent.status();
+        ensure!(
+            status.condition(CONDITION)["status"] == "True",
+            "{status:?}"
+        );
+        Ok(())
+    });
+    for pod in STUCK {
+        stage.await_event(started, pod, ADD);
+    }
+    // A first failure makes the agent capture error text, so a retry has it.
+    stage.await_event(started, ADD, "no IP addresses available");
+    stage.await_condition(started, CONDITION, "True");
+    stage.show_node(LABEL, true);
+
+    screen::heading("The first pod ends, and a new one gets its address");
+    cni.stop_pod(&first, chain);
+    let started = Instant::now();
+    cni.start_pod("shop/search", chain).expect("it has room");
+    stage.await_event(started, "shop/search", ADD);
+    stage.await_condition(started, CONDITION, "False");
+    stage.show_node(LABEL, false);
+}
