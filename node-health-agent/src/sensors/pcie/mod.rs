@@ -3,12 +3,12 @@
 mod counters;
 mod tallies;
 
-use std::{convert::Infallible, path::Path, time::Duration};
+use std::{convert::Infallible, io::ErrorKind, path::Path, time::Duration};
 
 use aya::{
     Ebpf,
     maps::{HashMap, MapData},
-    programs::RawTracePoint,
+    programs::{ProgramError, RawTracePoint},
 };
 use node_health_common::hardware::{AerKey, AerRecord, AerTally};
 use node_health_core::{
@@ -41,7 +41,14 @@ pub(super) async fn run(port: &Port) -> Result<Infallible, Trouble> {
     let attach = |ebpf: &mut Ebpf| {
         let program = probe::program::<RawTracePoint>(ebpf, "pcie")?;
         program.load()?;
-        Ok(program.attach("aer_event").map(drop)?)
+        match program.attach("aer_event") {
+            Err(ProgramError::SyscallError(call))
+                if call.io_error.kind() == ErrorKind::NotFound =>
+            {
+                anyhow::bail!("the kernel has no aer_event tracepoint; it needs CONFIG_RAS")
+            }
+            attached => Ok(attached.map(drop)?),
+        }
     };
     match probe::load(probe::object!("pcie"), |_| Ok(()), attach).await {
         Ok((ebpf, ())) => listen(port, ebpf, &format!("eBPF on aer_event; {coverage}")).await,
