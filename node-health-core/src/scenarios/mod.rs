@@ -2,6 +2,7 @@
 
 mod expected;
 mod flapping;
+mod hardware;
 mod links;
 mod operator;
 mod redundancy;
