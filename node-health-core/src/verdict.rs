@@ -205,7 +205,8 @@ fn list(inventory: &Inventory, config: &Config, alerted: &BTreeSet<&Target>) -> 
             .or_else(|| link.identity.driver.clone());
         let rank = |phase: &Phase| (*phase != Phase::Down, *phase);
         device.link = device.link.into_iter().chain([link.phase]).min_by_key(rank);
-        *device.carrier_losses.get_or_insert(0) += link.counted_losses;
+        let losses = device.carrier_losses.get_or_insert(0);
+        *losses = losses.saturating_add(link.counted_losses);
     }
     for (subject, phase, group) in inventory.links.groups(config) {
         let interfaces = inventory

@@ -89,6 +89,8 @@ impl Planner {
             .agreed
             .as_ref()
             .is_none_or(|agreed| !agreed.agrees_with(&wanted));
+        // A write that got no reply may have put marks there all the same.
+        let news = news || !active && self.writing.is_some();
         if !active && !news {
             return Decision::Wait(None);
         }

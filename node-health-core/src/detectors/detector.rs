@@ -1,5 +1,7 @@
 //! What a detector is told, and what it can do.
 
+use std::collections::BTreeMap;
+
 use smol_str::SmolStr;
 
 use crate::{
@@ -8,8 +10,9 @@ use crate::{
     facts::Fact,
     ids::{Subject, Target},
     inventory::{Inventory, links::LinkChange},
+    sensor::{Sensor, SensorStatus},
     step::{Request, Step},
-    time::{BootTime, Moment},
+    time::{BootTime, Moment, Span},
     timers::Timers,
 };
 
@@ -49,6 +52,7 @@ pub struct Context<'a> {
     pub inventory: &'a Inventory,
     /// `None` if not known.
     pub node_ready: Option<bool>,
+    pub(crate) sensors: &'a BTreeMap<Sensor, SensorStatus>,
     pub(crate) board: &'a mut Board,
     pub(crate) timers: &'a mut Timers,
     pub(crate) step: &'a mut Step,
@@ -89,6 +93,17 @@ impl Context<'_> {
         let soonest = BootTime(self.now.boot.0.saturating_add(1));
         self.timers
             .set(self.owner, subject, time.map(|time| time.max(soonest)));
+    }
+
+    /// For a timer that would confirm a fault. While the sensor is blind, the fault may have ended
+    /// unheard: this then returns false, and sets the timer again.
+    pub fn can_confirm(&mut self, kind: &AlertKind, subject: &Subject) -> bool {
+        let sensor = self.sensors.get(&kind.sensor);
+        let sees = sensor.is_some_and(|sensor| sensor.state.sees());
+        if !sees {
+            self.wake_at(subject, Some(self.now.boot + Span::secs(5)));
+        }
+        sees
     }
 
     pub fn request(&mut self, request: Request) {

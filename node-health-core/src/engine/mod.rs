@@ -303,6 +303,7 @@ impl Engine {
             config: &self.config,
             inventory: &self.inventory,
             node_ready: self.node_ready,
+            sensors: &self.sensors,
             board: &mut self.board,
             timers: &mut self.timers,
             step,

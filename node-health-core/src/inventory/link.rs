@@ -196,7 +196,7 @@ impl Link {
         } else {
             0
         };
-        self.counted_losses += u64::from(counted);
+        self.counted_losses = self.counted_losses.saturating_add(counted.into());
         counted
     }
 
