@@ -3,7 +3,9 @@
 mod build;
 mod ebpf;
 mod image;
+mod licences;
 mod oci;
+mod package;
 mod packages;
 mod setup;
 mod shell;
@@ -11,7 +13,7 @@ mod tasks;
 #[path = "../../tests/src/tools.rs"]
 mod tools;
 
-use std::{env, ffi::OsString, path::PathBuf, process::ExitCode};
+use std::{env, ffi::OsString, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use clap::Parser;
@@ -37,9 +39,18 @@ enum Task {
         #[arg(long, value_name = "PATH")]
         kernel: Option<PathBuf>,
     },
+    /// Run the simulation beside the live agent under churn, and report memory and open files
+    Soak {
+        #[arg(long = "for", value_name = "DURATION", default_value = "10m", value_parser = humantime::parse_duration)]
+        length: Duration,
+    },
+    /// Package the crates, install them outside the checkout, and run the demo on that binary
+    Package,
+    /// Make this version's fixtures of the state file and a recording
+    Fixtures,
     /// Only get what the tests need
     Setup,
-    /// Run rustfmt and clippy on all code, with warnings denied
+    /// Run rustfmt and clippy on all code with warnings denied, and check the licences
     Lint,
     /// Write the container image as an OCI archive
     Image(image::Args),
@@ -61,6 +72,9 @@ fn dispatch() -> Result<()> {
         Task::Run { args } => tasks::run(&args),
         Task::Demo => tasks::demo(),
         Task::Test { filter, kernel } => tasks::test(filter.as_deref(), kernel.as_deref()),
+        Task::Soak { length } => tasks::soak(length),
+        Task::Package => tasks::package(),
+        Task::Fixtures => tasks::fixtures(),
         Task::Setup => setup::for_tests(false),
         Task::Lint => tasks::lint(),
         Task::Image(args) => image::write(args),

@@ -6,13 +6,15 @@ use std::{
     fs,
     os::unix::process::CommandExt,
     path::{self, Path},
+    process::Command,
     thread,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    build, ebpf, setup,
+    build, ebpf, licences, package, setup,
     shell::{Run, as_root, cargo, root_prefix},
     tools,
 };
@@ -56,6 +58,44 @@ pub fn test(filter: Option<&str>, kernel: Option<&Path>) -> Result<()> {
         .run()
 }
 
+pub fn soak(length: Duration) -> Result<()> {
+    setup::for_tests(false)?;
+    let seconds = length.as_secs().to_string();
+    let mut live = rig("soak", &build::static_release(env::consts::ARCH)?)?;
+    let simulation = ["test", "--workspace", "--test", "simulation"];
+    // Built first, so that both then run for the same time.
+    cargo().args(simulation).arg("--no-run").run()?;
+    let mut simulation = cargo()
+        .args(simulation)
+        .args(["--quiet", "--", "--nocapture"])
+        .env("SIMULATION_SECONDS", &seconds)
+        .spawn()?;
+    let live = live.arg(seconds).run();
+    ensure!(simulation.wait()?.success(), "the simulation failed");
+    live
+}
+
+pub fn package() -> Result<()> {
+    setup::only(setup::DEMO)?;
+    let scratch = tempfile::tempdir()?;
+    let installed = package::install(scratch.path())?;
+    rig("demo", &installed)?.current_dir(&scratch).run()
+}
+
+pub fn fixtures() -> Result<()> {
+    setup::for_tests(false)?;
+    let agent = build::executable(cargo().args(["build", "--bin", "node-health"]))?;
+    rig("fixtures", &agent)?.run()
+}
+
+/// A program of the tests' crate, to run as root on this agent.
+fn rig(name: &str, agent: &Path) -> Result<Command> {
+    let mut root = as_root()?;
+    let program = build::executable(cargo().args(["build", "--workspace", "--bin", name]))?;
+    root.args(rig_variables(agent)?).arg(program);
+    Ok(root)
+}
+
 /// What the rigs need to know, as arguments for `env`, since sudo forgets the environment.
 fn rig_variables(agent: &Path) -> Result<Vec<String>> {
     let cache = path::absolute(tools::cache())?;
@@ -75,6 +115,7 @@ pub fn lint() -> Result<()> {
         fmt.current_dir(folder)
             .args(["fmt", "--all", "--check"])
             .run()?;
+        licences::check(folder)?;
     }
     let deny = ["--locked", "--", "--deny", "warnings"];
     cargo()

@@ -1,0 +1,237 @@
+//! Every name that users' scripts, dashboards and configs may hold, against `names.txt`.
+
+use std::{collections::BTreeSet, env, fs, path::Path, process::Command, sync::Arc};
+
+use clap::CommandFactory;
+use http_body_util::BodyExt;
+use node_health_agent::{
+    agent,
+    cli::Cli,
+    hub::Hub,
+    kubernetes::marks::{CLEAR, Marks, SILENCE_UNTIL},
+    outputs::{grpc, metrics, socket::Socket},
+    recorder::{Recorder, recording::Line},
+};
+use node_health_core::{
+    alerts::{Action, ConditionType, Severity, Softened},
+    config::{Config, Mode},
+    detectors,
+    engine::Engine,
+    inventory::{link::Phase, pci::DeviceKind},
+    sensor::{Sensor, SensorState},
+    status::{ConditionStatus, Health, NodeState},
+    tenant::TenantView,
+};
+use serde_json::{Value, json};
+use tower::ServiceExt;
+
+use crate::{fixtures, here, lines};
+
+/// Their keys are data.
+const MAPS: [&str; 5] = ["detectors", "podLabels", "warnings", "overflows", "labels"];
+
+#[derive(Default)]
+struct Names(BTreeSet<String>);
+
+impl Names {
+    fn add(&mut self, kind: &str, names: impl IntoIterator<Item = impl std::fmt::Display>) {
+        self.0
+            .extend(names.into_iter().map(|name| format!("{kind} {name}")));
+    }
+
+    fn fields(&mut self, kind: &str, path: &str, value: &Value) {
+        for (key, value) in value.as_object().into_iter().flatten() {
+            let path = format!("{path}.{key}");
+            if !MAPS.contains(&key.as_str()) {
+                self.fields(kind, &path, value);
+            }
+            self.add(kind, [path]);
+        }
+        for item in value.as_array().into_iter().flatten() {
+            self.fields(kind, &format!("{path}[]"), item);
+        }
+    }
+
+    fn flags(&mut self, path: &str, command: &clap::Command) {
+        self.add("command", [path]);
+        let kind = format!("flag {path}");
+        for flag in command.get_arguments() {
+            self.add(&kind, flag.get_long().map(|long| format!("--{long}")));
+            self.add(&kind, flag.get_short().map(|short| format!("-{short}")));
+            self.add(
+                &kind,
+                flag.get_env().map(|name| format!("${}", name.display())),
+            );
+        }
+        for below in command.get_subcommands() {
+            self.flags(&format!("{path} {}", below.get_name()), below);
+        }
+    }
+
+    /// With each field's type and number, on which the wire depends.
+    fn protos(&mut self) {
+        for entry in fs::read_dir(here("proto")).unwrap() {
+            let text = fs::read_to_string(entry.unwrap().path()).unwrap();
+            let (mut package, mut scope) = ("", "");
+            for line in text
+                .lines()
+                .map(|line| line.split("//").next().unwrap().trim())
+            {
+                match line.split_whitespace().collect::<Vec<_>>()[..] {
+                    ["package", name] => package = name.trim_end_matches(';'),
+                    ["service" | "message" | "enum", name, ..] => scope = name,
+                    [] | ["}"] | ["syntax" | "import" | "option", ..] => {}
+                    _ if package.ends_with(".internal") => {}
+                    _ => self.add(&format!("proto {package}.{scope}"), [line]),
+                }
+            }
+        }
+    }
+
+    fn words(&mut self) {
+        for kind in detectors::kinds() {
+            self.add("alert", [kind.id]);
+            let key = |name| format!(".detectors.{}.{name}", kind.id);
+            self.add("config", kind.thresholds.iter().map(|own| key(own.name)));
+        }
+        self.add("condition", ConditionType::ALL);
+        self.add("sensor", Sensor::ALL);
+        self.add("word action", Action::ALL);
+        self.add("word device-kind", DeviceKind::ALL);
+        self.add("word health", Health::ALL);
+        self.add("word link", Phase::ALL);
+        self.add("word mode", Mode::ALL);
+        self.add("word sensor-state", SensorState::ALL);
+        self.add("word severity", Severity::ALL);
+        self.add("word softened", Softened::ALL);
+        self.add("word state", NodeState::ALL);
+        let prefix = Config::default().kubernetes.prefix();
+        self.add(
+            "annotation",
+            [CLEAR, SILENCE_UNTIL].map(|name| format!("{prefix}{name}")),
+        );
+    }
+
+    fn verdicts(&mut self, engine: &Engine) {
+        let status = engine.status();
+        self.fields("config", "", &json!(engine.config()));
+        self.fields("json status", "", &json!(status));
+        self.fields("json tenant", "", &json!(TenantView::of(&status)));
+        // The others are the ids of alerts.
+        let calm = status
+            .conditions
+            .iter()
+            .filter(|own| own.status != ConditionStatus::True);
+        self.add("reason", calm.map(|own| &own.reason));
+        let prefix = engine.config().kubernetes.prefix();
+        let marks = Marks::new(&status, &status.alerts, &prefix, true, engine.now().wall);
+        self.add(
+            "label",
+            marks
+                .labels
+                .iter()
+                .map(|(key, value)| format!("{key}={value}")),
+        );
+        self.add("annotation", marks.annotations.keys());
+    }
+
+    fn metrics(&mut self, page: &str) {
+        for line in page.lines() {
+            self.add("metric", line.strip_prefix("# TYPE "));
+            if let Some((name, labels)) = line.split_once('{').filter(|_| !line.starts_with('#')) {
+                let keys = labels
+                    .split("\",")
+                    .filter_map(|label| label.split('=').next());
+                self.add(&format!("metric {name} label"), keys);
+            }
+        }
+    }
+
+    /// Plays a recording to a hub, and asks that as users would.
+    async fn outputs(&mut self, folder: &Path) {
+        let mut lines = lines(&fs::read(folder.join("recording.jsonl")).unwrap()).into_iter();
+        let Some(Line::Header(header)) = lines.next() else {
+            panic!("{} has no header", folder.display())
+        };
+        let mut engine = header.state;
+        let (hub, run) = Hub::start(
+            engine.clone(),
+            Recorder::default(),
+            Arc::clone(engine.config()),
+        );
+        // All is queued before the hub runs, or this machine's clock would ring the recorded timers.
+        for line in lines {
+            if let Line::Observation(observation) = line {
+                engine.step(&observation);
+                self.verdicts(&engine);
+                hub.observe(Arc::unwrap_or_clone(observation)).await;
+            }
+        }
+        tokio::spawn(run);
+        let request = http::Request::get("/metrics").body(String::new()).unwrap();
+        let page = metrics::router(&hub).oneshot(request).await.unwrap();
+        let page = page.collect().await.unwrap().to_bytes();
+        self.metrics(str::from_utf8(&page).unwrap());
+
+        let scratch = tempfile::tempdir().unwrap();
+        let socket = scratch.path().join("socket");
+        tokio::spawn(grpc::serve(Socket::bind(&socket).unwrap(), hub));
+        let mut events = Command::new(env!("CARGO_BIN_EXE_node-health"));
+        events.args([
+            "events",
+            "-o",
+            "json",
+            "--since",
+            "100years",
+            "--no-follow",
+            "--socket",
+        ]);
+        let output = tokio::task::spawn_blocking(move || events.arg(socket).output().unwrap());
+        for line in String::from_utf8(output.await.unwrap().stdout)
+            .unwrap()
+            .lines()
+        {
+            let event: Value = serde_json::from_str(line).unwrap();
+            self.add(
+                "json events",
+                event
+                    .as_object()
+                    .unwrap()
+                    .keys()
+                    .map(|key| format!(".{key}")),
+            );
+        }
+    }
+}
+
+#[test]
+fn no_public_name_comes_or_goes_unnoticed() {
+    let mut names = Names::default();
+    names.flags("node-health", &Cli::command());
+    names.protos();
+    names.words();
+    for folder in fixtures() {
+        agent::runtime().unwrap().block_on(names.outputs(&folder));
+    }
+
+    let path = here("tests/promises/names.txt");
+    let promised: BTreeSet<_> = fs::read_to_string(&path)
+        .unwrap()
+        .lines()
+        .map(String::from)
+        .collect();
+    let gone: Vec<_> = promised.difference(&names.0).collect();
+    assert!(
+        gone.is_empty(),
+        "users rely on these names, which are gone: {gone:#?}"
+    );
+    if env::var_os("ADD_NAMES").is_some() {
+        let text: String = names.0.iter().map(|name| format!("{name}\n")).collect();
+        return fs::write(path, text).unwrap();
+    }
+    let new: Vec<_> = names.0.difference(&promised).collect();
+    assert!(
+        new.is_empty(),
+        "these names are new: {new:#?}\nTo promise them for ever, run `ADD_NAMES=1 cargo test --test promises`"
+    );
+}

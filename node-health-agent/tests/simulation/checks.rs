@@ -1,0 +1,342 @@
+//! What must hold at every moment. The figures are the documented defaults.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use node_health_agent::kubernetes::node::Node;
+use node_health_core::{
+    alerts::{Alert, ConditionType},
+    config::Mode,
+    facts::Fact,
+    sensor::{Sensor, SensorState},
+    status::{ConditionStatus, Health, NodeState, Status},
+    step::Transition,
+    tenant::TenantView,
+};
+
+use crate::{
+    api::Weather,
+    events::RETRY,
+    machine::{EXPECTED, GPU, GROUP, PORTS},
+    world::World,
+};
+
+/// Each observation takes a microsecond.
+const SLACK: Duration = Duration::from_millis(1);
+const HOLD: Duration = Duration::from_secs(5).saturating_add(SLACK);
+pub const GRACE: Duration = Duration::from_secs(30).saturating_add(SLACK);
+pub const WINDOW: Duration = Duration::from_mins(10);
+/// The slowest repair, and the longest pause after a failed write.
+const CONVERGENCE: Duration = Duration::from_secs(71);
+
+impl World {
+    fn port(&self, target: &str) -> Option<usize> {
+        let pci = target.parse().ok();
+        self.machine
+            .ports
+            .iter()
+            .position(|port| Some(port.pci) == pci)
+    }
+
+    fn is_expected(&self, number: usize) -> bool {
+        number == EXPECTED && !self.config.links.expected.is_empty()
+    }
+
+    fn is_grouped(&self, number: usize) -> bool {
+        number < 2 && !self.config.links.redundant.is_empty()
+    }
+
+    /// For how long the agent has been able to see what has been so since `since`.
+    fn seen_for(&self, sensor: Sensor, since: Duration) -> Option<Duration> {
+        Some(self.now - self.sight(sensor)?.max(since))
+    }
+
+    /// The target's links.
+    fn members(&self, target: &str) -> std::ops::Range<usize> {
+        self.port(target).map_or(0..2, |number| number..number + 1)
+    }
+
+    /// A loss is counted when the agent learns of it, up to a window late.
+    fn blamable_losses(&self, target: &str, windows: u32) -> usize {
+        let ports = self.machine.ports[self.members(target)].iter();
+        let losses = ports.flat_map(|port| &port.blamable_losses);
+        losses
+            .filter(|at| self.now - **at <= WINDOW * windows + GRACE)
+            .count()
+    }
+
+    /// An alert needs its cause at the moment that it is raised, and its cure when it clears.
+    pub fn check_transition(&mut self, transition: &Transition, fact: &Fact) {
+        match transition {
+            Transition::Raised(alert) => {
+                self.note(format_args!("    raised {}", alert.title()));
+                self.meet(&alert.id);
+                // A sensor that config switches on again shows what it last knew.
+                if !matches!(fact, Fact::Sensor { .. }) && !self.may_be_unhidden(alert) {
+                    assert!(self.has_cause(alert), "raised without cause: {alert:?}");
+                }
+                if let Some(number) = self.port(&alert.target).filter(|_| alert.id == "LinkDown") {
+                    let port = &mut self.machine.ports[number];
+                    port.still_dead = port.is_dark();
+                }
+            }
+            Transition::Regraded(alert) if alert.id == "LinkMissing" && alert.is_critical() => {
+                self.note(format_args!("    critical {}", alert.title()));
+                let softened = |old: &Alert| old.id == alert.id && old.softened.is_some();
+                let was = self.last_status.as_ref();
+                let unsilenced = was.is_none_or(|was| was.alerts.iter().any(softened));
+                assert!(unsilenced || self.has_cause(alert), "no cause: {alert:?}");
+            }
+            Transition::Cleared { alert, by_operator } => {
+                self.note(format_args!("    cleared {}", alert.title()));
+                if let Some(number) = self.port(&alert.target).filter(|_| alert.id == "LinkDown") {
+                    let dead = std::mem::take(&mut self.machine.ports[number].still_dead);
+                    let excused = *by_operator || !self.config.runs(Sensor::Link);
+                    assert!(!dead || excused, "cleared without a cure: {alert:?}");
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn may_be_unhidden(&self, alert: &Alert) -> bool {
+        self.last_status.as_ref().is_none_or(|last| {
+            let own = last
+                .sensors
+                .iter()
+                .filter(|s| s.name.condition() == alert.condition);
+            { own }.any(|sensor| sensor.state == SensorState::Disabled)
+        })
+    }
+
+    fn has_cause(&self, alert: &Alert) -> bool {
+        let machine = &self.machine;
+        let is_down = |number: usize| {
+            let (port, expected) = (&machine.ports[number], self.is_expected(number));
+            let excused = port.excused && self.now + SLACK * 2 < port.worked_on_at + GRACE;
+            port.is_dark() && !excused && (port.ever_had_carrier || expected)
+                || expected && port.present && !port.kernel.admin_up
+        };
+        match alert.id.as_str() {
+            "LinkDown" => {
+                let members = self.members(&alert.target);
+                members.clone().any(is_down)
+                    && !machine.ports[members]
+                        .iter()
+                        .any(|port| port.kernel.carrier)
+            }
+            "LinkFlapping" => self.blamable_losses(&alert.target, 2) >= 3,
+            "LinkMissing" => !machine.ports[EXPECTED].present,
+            "PCIeFatalError" => machine.fatal,
+            "PCIeDeviceUnresponsive" => machine.gpu_silent_since.is_some(),
+            "SandboxWedged" => machine.was_wedged,
+            // It follows a fault by up to the time for which a pod stays stuck.
+            "SandboxFailing" => self.met.contains("broken CNI"),
+            _ => alert.condition == ConditionType::OperatorAlert,
+        }
+    }
+
+    /// Whether the agent has had the time to see that the alert's cause is gone.
+    fn is_stale(&self, alert: &Alert) -> bool {
+        let machine = &self.machine;
+        let sees = |sensor| self.sight(sensor).is_some();
+        match alert.id.as_str() {
+            "LinkDown" => machine.ports[self.members(&alert.target)]
+                .iter()
+                .any(|port| {
+                    port.kernel.carrier && self.seen_for(Sensor::Link, port.changed_at) > Some(HOLD)
+                }),
+            "LinkFlapping" => self.blamable_losses(&alert.target, 2) == 0,
+            "LinkMissing" => sees(Sensor::Link) && !self.has_cause(alert),
+            "PCIeDeviceUnresponsive" => sees(Sensor::Topology) && !self.has_cause(alert),
+            _ if alert.condition == ConditionType::OperatorAlert => !self
+                .knowledge
+                .operator_alerts
+                .contains_key(alert.id.as_str()),
+            _ => !self.has_cause(alert),
+        }
+    }
+
+    /// The critical faults that the agent has had the time to see, and whether another link covers
+    /// for each.
+    fn plain_faults(&self) -> Vec<(&str, String, bool)> {
+        let (machine, mut faults) = (&self.machine, Vec::new());
+        let is_down = |number: usize| {
+            let port = &machine.ports[number];
+            port.is_dark()
+                && (self.knowledge.had_carrier[number] || self.is_expected(number))
+                && self.seen_for(Sensor::Link, port.worked_on_at) > Some(GRACE)
+        };
+        for number in (0..PORTS).filter(|number| is_down(*number)) {
+            let target = machine.ports[number].pci.to_string();
+            faults.push(("LinkDown", target, self.is_grouped(number)));
+        }
+        if self.is_grouped(0) && is_down(0) && is_down(1) {
+            faults.push(("LinkDown", GROUP.into(), false));
+        }
+        let expected = &machine.ports[EXPECTED];
+        let missing_for = self.seen_for(Sensor::Link, expected.changed_at);
+        if self.is_expected(EXPECTED) && !expected.present && missing_for > Some(WINDOW + SLACK) {
+            faults.push(("LinkMissing", expected.kernel.name.to_string(), false));
+        }
+        if self.knowledge.fatal
+            && self.config.runs(Sensor::Pcie)
+            && self.sight(Sensor::Pcie).is_some()
+        {
+            faults.push(("PCIeFatalError", GPU.into(), false));
+        }
+        let lasted = |sensor, since: Option<Duration>| self.seen_for(sensor, since?);
+        if lasted(Sensor::Topology, machine.gpu_silent_since) > Some(HOLD) {
+            faults.push(("PCIeDeviceUnresponsive", GPU.into(), false));
+        }
+        if lasted(Sensor::Sandbox, machine.cni_broken_since) > Some(WINDOW + RETRY * 2) {
+            faults.push(("SandboxWedged", "bridge/eth0".into(), false));
+        }
+        faults
+    }
+
+    pub fn check_status(&mut self) {
+        if self.machine.cni_broken_since.is_some() {
+            self.meet("broken CNI");
+        }
+        let Some(snapshot) = self
+            .agent
+            .as_ref()
+            .and_then(|agent| agent.published.clone())
+        else {
+            return;
+        };
+        let status = &snapshot.status;
+        let says = |kind| status.condition(kind).unwrap().status;
+        let find = |id: &str, target: &str| {
+            let mut alerts = status.alerts.iter();
+            alerts.find(|alert| alert.id == id && alert.target == target)
+        };
+        for alert in &status.alerts {
+            assert!(!self.is_stale(alert), "it outlives its cause: {alert:?}");
+        }
+        for (id, target, covered) in self.plain_faults() {
+            let alert = find(id, &target)
+                .unwrap_or_else(|| panic!("no {id} on {target}: {:#?}", status.alerts));
+            let device = status.device(&target);
+            assert!(device.is_none_or(|device| device.health == Health::Unhealthy));
+            if covered {
+                assert!(!alert.is_critical(), "{alert:?}");
+            } else if self.knowledge.silence.is_none() {
+                assert_eq!(says(alert.condition), ConditionStatus::True, "{alert:?}");
+                let hidden = status.mode != Mode::Active;
+                assert!(hidden || TenantView::of(status).state == NodeState::Unhealthy);
+            }
+        }
+        for id in self.knowledge.operator_alerts.keys() {
+            assert!(find(id, "").is_some(), "{id} was acknowledged, and is lost");
+        }
+        for (number, port) in self.machine.ports.iter().enumerate() {
+            let losses = port.plain_losses.iter();
+            let flaps = losses.filter(|at| self.now - **at < WINDOW - SLACK).count() >= 3;
+            let flapping = find("LinkFlapping", &port.pci.to_string()).is_some();
+            assert!(flapping || !flaps, "eth{number} flaps unnoticed");
+            self.knowledge.had_carrier[number] |=
+                port.kernel.carrier && self.sight(Sensor::Link).is_some();
+        }
+        for &sensor in Sensor::ALL {
+            let runs = self.config.runs(sensor);
+            if self.sight(sensor).is_none() && (runs || sensor.leads()) {
+                self.meet("blind");
+                assert_ne!(
+                    says(sensor.condition()),
+                    ConditionStatus::False,
+                    "{sensor} is blind"
+                );
+                assert!(!runs || matches!(status.state, NodeState::Unknown | NodeState::Unhealthy));
+                let hidden = !runs || status.mode != Mode::Active;
+                assert!(hidden || TenantView::of(status).state != NodeState::Healthy);
+            }
+        }
+    }
+
+    /// Between two snapshots, a status may change and change back.
+    pub fn check_transition_times(&mut self, status: Status) {
+        let transitions = std::mem::take(&mut self.transitions);
+        let before = self.last_status.iter().flat_map(|last| &last.conditions);
+        for (old, new) in before.zip(&status.conditions) {
+            let moved = old.last_transition_time != new.last_transition_time;
+            let changed = old.status != new.status;
+            assert!(
+                moved == changed || moved && transitions > 1,
+                "{old:#?} {new:#?}"
+            );
+        }
+        self.last_status = Some(status);
+    }
+
+    /// A planner that is not `informed` has missed the outcome of its own last write.
+    pub fn check_write(&mut self, before: &Node, informed: bool) {
+        let after = self.api.read();
+        assert_eq!(after.condition("Ready"), before.condition("Ready"));
+        assert_eq!(self.api.node["metadata"]["labels"]["theirs"], "kept");
+        for new in after.conditions.iter().filter(|_| informed) {
+            if let Some(old) = before
+                .condition(&new.kind)
+                .filter(|old| old.status == new.status)
+            {
+                assert_eq!(
+                    old.last_transition_time, new.last_transition_time,
+                    "{new:?}"
+                );
+            }
+        }
+    }
+
+    pub fn check_node(&mut self) {
+        let calm =
+            self.api.weather == Weather::Fine && self.now > self.api.troubled_at + CONVERGENCE;
+        let published = self
+            .agent
+            .as_ref()
+            .and_then(|agent| agent.published.as_ref());
+        let Some(snapshot) = published.filter(|_| calm).map(Arc::clone) else {
+            return;
+        };
+        let (status, node) = (&snapshot.status, self.api.read());
+        let labels = node.metadata.labels.iter().flatten();
+        let labels = labels.filter_map(|(key, _)| key.strip_prefix("node-health/"));
+        let labels: BTreeSet<_> = labels.map(String::from).collect();
+        if status.mode != Mode::Active {
+            let annotations = node.metadata.annotations.iter().flatten().count();
+            let left = (node.conditions.len() - 1, labels.len(), annotations);
+            assert_eq!(left, (0, 0, 0), "switched off, yet: {:#}", self.api.node);
+            return self.meet("switched off");
+        }
+        // The Node is spared a flapping link's brief recoveries, but never a fault.
+        let may_linger = status.alerts.iter().any(|alert| alert.id == "LinkFlapping");
+        let mut wanted = BTreeSet::new();
+        for own in &status.conditions {
+            let shown = node
+                .condition(own.kind.as_str())
+                .map(|shown| shown.status.as_str());
+            let lingers = may_linger && own.kind == ConditionType::NetworkLinkProblem;
+            let agrees = shown == Some(own.status.as_str()) || lingers && shown == Some("True");
+            assert!(agrees, "the Node says {shown:?} of {own:?}");
+            let label = match own.kind {
+                ConditionType::NetworkLinkProblem => "network",
+                ConditionType::PcieProblem => "pcie",
+                ConditionType::PodSandboxProblem => "status",
+                _ => continue,
+            };
+            wanted.extend((shown == Some("True")).then(|| label.to_owned()));
+        }
+        let faulty = status
+            .devices
+            .iter()
+            .filter(|device| device.health == Health::Unhealthy);
+        wanted.extend(faulty.map(|device| match device.id.as_str() {
+            GROUP => "device.b73dac2df920d23f.state".into(),
+            id => format!("device.{}.state", id.replace([':', '.'], "_")),
+        }));
+        assert!(
+            labels == wanted || may_linger && labels.is_superset(&wanted),
+            "{labels:?}, not {wanted:?}"
+        );
+        self.meet("converged");
+    }
+}

@@ -1,0 +1,432 @@
+//! What may befall the machine, the agent and the API server.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::SignedDuration;
+use node_health_core::{
+    alerts::{ConditionType, Severity},
+    config::Config,
+    facts::{
+        Fact,
+        hardware::HardwareFact,
+        link::LinkFact,
+        sandbox::{End, Pod, Run, SandboxFact, Verb},
+    },
+    operator::{Command, OperatorAlert},
+    sensor::{Sensor, SensorState},
+    time::Span,
+};
+use serde_json::json;
+
+use crate::{
+    api::Weather,
+    checks::{GRACE, WINDOW},
+    machine::{PORTS, fatal_errors},
+    world::World,
+};
+
+/// How often the kubelet tries its pods.
+pub const RETRY: Duration = Duration::from_secs(45);
+
+/// The pods that cannot start while the CNI is broken.
+fn victims(since: Duration) -> [String; 2] {
+    ["web", "db"].map(|name| format!("{name}-{}", since.as_micros()))
+}
+
+impl World {
+    pub fn run(&mut self, events: usize) {
+        self.start_agent();
+        for _ in 0..events {
+            self.settle();
+            match self.random.u8(..100) {
+                0..25 => self.pause(),
+                25..55 => self.link_event_during_survey(),
+                55..58 => self.overflow(),
+                58..63 => self.pci_event(),
+                63..66 => self.cni_event(),
+                66..73 => self.command(),
+                73..80 => self.sensor_event(),
+                80..86 => self.restart(),
+                86..88 => self.reboot(),
+                88..94 => self.api_event(),
+                94..98 => self.reconfigure(),
+                _ => self.step_clock(),
+            }
+        }
+        // Whatever went before, the Node must come right.
+        self.api.weather = Weather::Fine;
+        self.api.troubled_at = self.now;
+        self.wait(Duration::from_mins(3));
+    }
+
+    fn pause(&mut self) {
+        let longest = self.pick(&[100, 3_000, 10_000, 40_000, 120_000, 900_000]);
+        let span = Duration::from_millis(self.random.u64(1..longest));
+        self.wait(span);
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.random.usize(..choices.len())]
+    }
+
+    pub fn let_the_machine_run(&mut self) {
+        for number in 0..PORTS {
+            let port = &mut self.machine.ports[number];
+            if port.trained_at.take_if(|at| *at <= self.now).is_some() {
+                self.set_carrier(number, true, false);
+            }
+        }
+        if self.machine.next_sandboxes <= self.now {
+            self.machine.next_sandboxes = self.now + RETRY;
+            let broken = self.machine.cni_broken_since;
+            self.machine.was_wedged |=
+                broken.is_some_and(|since| self.now + RETRY - since >= WINDOW);
+            // These fail on every node, which must never count against this one.
+            for pod in ["typo-1", "typo-2"] {
+                self.sandbox(pod, Some("the pod asks for something odd"));
+            }
+            if let Some(since) = broken {
+                for pod in victims(since) {
+                    self.sandbox(&pod, Some("no IP addresses available in range set"));
+                }
+            } else if self.random.u8(..8) == 0 {
+                self.sandbox(&format!("job-{}", self.now.as_secs()), None);
+            }
+        }
+    }
+
+    fn sandbox(&mut self, pod: &str, error: Option<&str>) {
+        let run = Arc::new(Run {
+            pid: self.random.u32(..),
+            verb: Verb::Add,
+            plugin: "bridge".into(),
+            interface: "eth0".into(),
+            container: format!("{:x}", self.random.u64(..)).into(),
+            pod: Some(Pod {
+                namespace: "default".into(),
+                name: pod.into(),
+                uid: pod.into(),
+                labels: [].into(),
+            }),
+            delegate: false,
+        });
+        let ended = SandboxFact::Ended {
+            run: Arc::clone(&run),
+            took: Span::millis(0),
+            end: End::Exit(error.is_some().into()),
+            text: error.map(Into::into),
+        };
+        self.hear(Sensor::Sandbox, Fact::Sandbox(SandboxFact::Started(run)));
+        self.hear(Sensor::Sandbox, Fact::Sandbox(ended));
+        if error.is_none() && self.sight(Sensor::Sandbox).is_some() {
+            self.machine.was_wedged = false;
+            // Or a kill could bring back a wedge that the model has forgotten.
+            self.save();
+        }
+    }
+
+    fn cni_event(&mut self) {
+        if let Some(since) = self.machine.cni_broken_since.take() {
+            self.note("the CNI is mended");
+            for pod in victims(since) {
+                self.sandbox(&pod, None);
+            }
+        } else {
+            self.note("the CNI breaks");
+            self.machine.cni_broken_since = Some(self.now);
+        }
+    }
+
+    /// Changes the carrier as the kernel would, and sends the link's state.
+    fn set_carrier(&mut self, number: usize, carrier: bool, routine: bool) {
+        let (now, sight) = (self.now, self.sight(Sensor::Link));
+        let port = &mut self.machine.ports[number];
+        let lost = port.kernel.carrier && !carrier;
+        port.kernel.carrier_losses += u32::from(lost);
+        (port.kernel.carrier, port.changed_at) = (carrier, now);
+        port.ever_had_carrier |= carrier;
+        port.still_dead &= port.is_dark();
+        port.excused &= !carrier;
+        if lost && (!routine || sight.is_none()) {
+            port.blamable_losses.push(now);
+        }
+        if routine {
+            (port.worked_on_at, port.excused) = (now, sight.is_some());
+            port.plain_losses.clear();
+        } else if lost && sight.is_some_and(|since| now > since.max(port.worked_on_at) + GRACE) {
+            port.plain_losses.push(now);
+        }
+        let state = port.kernel.clone();
+        self.hear(Sensor::Link, Fact::Link(LinkFact::State(state)));
+    }
+
+    /// Routine work takes the carrier, and the link then trains if it can.
+    fn retrain(&mut self, number: usize) {
+        let end = self.now + Duration::from_millis(self.random.u64(1..25_000));
+        let port = &mut self.machine.ports[number];
+        port.trained_at = (port.cabled && port.kernel.admin_up).then_some(end);
+        self.set_carrier(number, false, true);
+    }
+
+    fn link_event(&mut self) {
+        let (number, choice) = (self.random.usize(..PORTS), self.random.u8(..10));
+        let port = &mut self.machine.ports[number];
+        let what = if !port.present {
+            port.present = true;
+            port.kernel.address.index += PORTS as u32;
+            port.kernel.carrier_losses = 0;
+            self.retrain(number);
+            "its driver is loaded"
+        } else if !port.kernel.admin_up && choice > 2 || choice == 9 {
+            port.kernel.admin_up ^= true;
+            self.retrain(number);
+            "admin state flips"
+        } else if choice == 8 {
+            port.kernel.mtu += 1;
+            self.retrain(number);
+            "MTU changes"
+        } else if choice == 7 {
+            port.kernel.admin_up = false;
+            self.retrain(number);
+            let port = &mut self.machine.ports[number];
+            port.present = false;
+            let gone = LinkFact::Gone {
+                address: port.kernel.address,
+                name: port.kernel.name.clone(),
+                moved_to: None,
+            };
+            self.hear(Sensor::Link, Fact::Link(gone));
+            "its driver is unloaded"
+        } else if number < PORTS - 1 {
+            port.cabled ^= true;
+            port.trained_at = None;
+            let (cabled, carrier) = (port.cabled, port.cabled && port.kernel.admin_up);
+            if carrier != port.kernel.carrier {
+                self.set_carrier(number, carrier, false);
+            }
+            if cabled { "plugged" } else { "pulled" }
+        } else {
+            return;
+        };
+        let kernel = &self.machine.ports[number].kernel;
+        let (up, carrier) = (kernel.admin_up, kernel.carrier);
+        self.note(format_args!(
+            "eth{number}: {what} (up {up}, carrier {carrier})"
+        ));
+    }
+
+    /// A survey takes time, so events may overtake it.
+    fn link_event_during_survey(&mut self) {
+        let survey = (self.random.u8(..4) == 0).then(|| self.survey());
+        self.link_event();
+        if let Some(survey) = survey {
+            self.note("a survey from before that ends");
+            self.hear(Sensor::Link, survey);
+        }
+    }
+
+    fn overflow(&mut self) {
+        let sensor = self.pick(&[Sensor::Link, Sensor::Link, Sensor::Pcie, Sensor::Sandbox]);
+        if self.sight(sensor).is_none() {
+            return;
+        }
+        self.note(format_args!("the {sensor} ring overflows"));
+        self.blind(sensor);
+        let count = self.random.u64(1..8);
+        for _ in 0..count {
+            match sensor {
+                Sensor::Link => self.link_event(),
+                Sensor::Sandbox => self.cni_event(),
+                _ => self.fatal_error(),
+            }
+        }
+        self.note("the loss is told");
+        self.tell(Fact::Lost { sensor, count });
+        self.start_sensor(sensor);
+    }
+
+    fn fatal_error(&mut self) {
+        self.note("a fatal PCIe error");
+        self.machine.fatal_errors += 1;
+        self.machine.fatal = true;
+        self.knowledge.fatal |= self.sight(Sensor::Pcie).is_some();
+        self.hear(
+            Sensor::Pcie,
+            Fact::Hardware(HardwareFact::Aer(fatal_errors(1))),
+        );
+    }
+
+    fn pci_event(&mut self) {
+        if self.random.u8(..3) == 0 {
+            return self.fatal_error();
+        }
+        let silent = &mut self.machine.gpu_silent_since;
+        *silent = silent.xor(Some(self.now));
+        let silent = silent.is_some();
+        self.note(format_args!("the GPU is silent: {silent}"));
+        self.hear(Sensor::Topology, Fact::Hardware(self.machine.answers()));
+    }
+
+    fn command(&mut self) {
+        // The socket answers only from the first verdict on.
+        if self
+            .agent
+            .as_ref()
+            .is_none_or(|agent| agent.published.is_none())
+        {
+            return;
+        }
+        let until = self.moment().wall + Duration::from_secs(self.random.u64(1..900));
+        let own = self.pick(&["Rack", "Ticket"]);
+        let command = match self.random.u8(..8) {
+            0..3 => Command::Raise(OperatorAlert {
+                id: own.into(),
+                severity: Severity::Critical,
+                message: None,
+                tenant_message: None,
+                until: self.random.bool().then_some(until),
+            }),
+            3 => Command::Silence { until },
+            _ => Command::Clear {
+                id: self
+                    .pick(&[own, own, "LinkDown", "LinkFlapping", "PCIeFatalError"])
+                    .into(),
+                target: None,
+            },
+        };
+        self.note(&command);
+        let obeyed = self.tell(Fact::Command(command.clone()));
+        match command {
+            Command::Raise(alert) => {
+                assert!(obeyed.is_some_and(|reply| reply.is_ok()));
+                self.knowledge
+                    .operator_alerts
+                    .insert(own.into(), alert.until);
+            }
+            Command::Silence { until } => self.knowledge.silence = Some(until),
+            Command::Clear { id, .. } => match id.as_str() {
+                "LinkDown" => self.knowledge.had_carrier = [false; PORTS],
+                "PCIeFatalError" => {
+                    self.knowledge.fatal = false;
+                    // An error of which the agent has yet to learn is not cleared.
+                    self.machine.fatal &= self.sight(Sensor::Pcie).is_none();
+                }
+                "LinkFlapping" => {
+                    let ports = self.machine.ports.iter_mut();
+                    ports.for_each(|port| port.plain_losses.clear());
+                }
+                id => drop(self.knowledge.operator_alerts.remove(id)),
+            },
+        }
+        // It is acknowledged only now.
+        self.save();
+    }
+
+    fn sensor_event(&mut self) {
+        if self.random.u8(..5) < 3 {
+            self.note("the sensors recover");
+            return Sensor::ALL
+                .iter()
+                .for_each(|sensor| self.start_sensor(*sensor));
+        }
+        let any = self.pick(Sensor::ALL);
+        let sensor = self.pick(&[any, any, Sensor::Link]);
+        self.note(format_args!("{sensor} fails"));
+        self.blind(sensor);
+        self.report(sensor, SensorState::Failed);
+    }
+
+    fn restart(&mut self) {
+        if self.random.bool() {
+            self.note("the agent is stopped");
+            self.save();
+        } else {
+            self.note("the agent is killed");
+        }
+        self.kill_agent();
+        for _ in 0..self.random.u8(..4) {
+            match self.random.u8(..6) {
+                0..3 => self.link_event(),
+                3 => self.pci_event(),
+                _ => self.pause(),
+            }
+        }
+        self.start_agent();
+    }
+
+    fn reboot(&mut self) {
+        self.note("a reboot");
+        if self.random.bool() {
+            self.save();
+        }
+        self.kill_agent();
+        self.booted_at = self.now + Duration::from_mins(2);
+        self.now = self.booted_at + Duration::from_secs(20);
+        self.boots += 1;
+        self.forget_past_events();
+        let machine = &mut self.machine;
+        (machine.fatal, machine.fatal_errors, machine.was_wedged) = (false, 0, false);
+        machine.cni_broken_since = machine.cni_broken_since.map(|_| self.now);
+        for number in 0..PORTS {
+            let port = &mut self.machine.ports[number];
+            port.kernel.address.index = number as u32 + 2;
+            (port.kernel.admin_up, port.kernel.carrier) = (port.present, false);
+            port.kernel.carrier_losses = 0;
+            port.blamable_losses.clear();
+            self.retrain(number);
+        }
+        let late = Duration::from_secs(self.random.u64(..60));
+        self.wait(late);
+        self.start_agent();
+        if self.machine.ports.iter().any(|port| port.still_dead) {
+            self.meet("dead cable over a reboot");
+        }
+    }
+
+    fn api_event(&mut self) {
+        if self.random.u8(..4) > 0 {
+            let weather = self.pick(&[Weather::Fine, Weather::Fine, Weather::Away, Weather::Mute]);
+            self.note(format_args!("the API server is {weather:?}"));
+            if std::mem::replace(&mut self.api.weather, weather) == weather {
+                return;
+            }
+        } else {
+            let kind = self.pick(ConditionType::ALL);
+            self.note(format_args!("someone removes {kind} and a label"));
+            self.api.patch(&json!({
+                "metadata": {"labels": {"node-health/network": null}},
+                "status": {"conditions": [{"type": kind, "$patch": "delete"}]},
+            }));
+        }
+        self.api.troubled_at = self.now;
+    }
+
+    fn reconfigure(&mut self) {
+        let mut config = Config {
+            links: self.config.links.clone(),
+            ..Config::default()
+        };
+        match self.random.u8(..7) {
+            0 => config.enabled = false,
+            1 | 2 => config.observe_only = true,
+            3 => config.sensors.disabled = vec![self.pick(&[Sensor::Link, Sensor::Pcie])],
+            _ => {}
+        }
+        let (mode, off) = (config.mode(), &config.sensors.disabled);
+        self.note(format_args!("config: {mode}, without {off:?}"));
+        self.config = Arc::new(config);
+        self.tell(Fact::Config(Arc::clone(&self.config)));
+        for &sensor in Sensor::ALL {
+            match self.config.runs(sensor) {
+                true => self.start_sensor(sensor),
+                false => self.blind(sensor),
+            }
+        }
+    }
+
+    fn step_clock(&mut self) {
+        let step = SignedDuration::from_secs(self.random.i64(-7200..7200));
+        self.note(format_args!("the wall clock steps by {step:#}"));
+        self.wall_offset += step;
+    }
+}

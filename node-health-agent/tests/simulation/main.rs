@@ -1,0 +1,70 @@
+//! Drives the engine and the Node's planner through random faults, and holds all that they say
+//! against a plain model of the truth.
+//!
+//! `SIMULATION_SEED=n` runs one seed. `SIMULATION_SECONDS=n` runs fresh seeds for that long.
+
+mod api;
+mod checks;
+mod events;
+mod machine;
+mod world;
+
+use std::{
+    collections::BTreeMap,
+    env,
+    time::{Duration, Instant},
+};
+
+use world::World;
+
+const QUICK_SEEDS: u64 = 100;
+const EVENTS: usize = 150;
+
+/// A run that never meets these would pass for nothing.
+const SITUATIONS: [&str; 12] = [
+    "LinkDown",
+    "LinkFlapping",
+    "LinkMissing",
+    "PCIeFatalError",
+    "PCIeDeviceUnresponsive",
+    "SandboxWedged",
+    "blind",
+    "unsaved kill",
+    "lost reply",
+    "converged",
+    "switched off",
+    "dead cable over a reboot",
+];
+
+fn number(variable: &str) -> Option<u64> {
+    let text = env::var(variable).ok()?;
+    Some(text.parse().expect("a whole number"))
+}
+
+#[test]
+fn the_agent_tells_the_truth_whatever_befalls_it() {
+    if let Some(seed) = number("SIMULATION_SEED") {
+        World::new(seed).run(EVENTS);
+        return;
+    }
+    let long = number("SIMULATION_SECONDS").map(Duration::from_secs);
+    let first = long.map_or(0, |_| fastrand::u32(..).into());
+    let (began, mut seeds) = (Instant::now(), 0);
+    let (mut met, mut simulated) = (BTreeMap::<_, u64>::new(), Duration::ZERO);
+    while seeds < QUICK_SEEDS || long.is_some_and(|long| began.elapsed() < long) {
+        let mut world = World::new(first + seeds);
+        world.run(EVENTS);
+        for situation in &world.met {
+            *met.entry(situation.clone()).or_default() += 1;
+        }
+        simulated += world.now;
+        seeds += 1;
+    }
+    let hours = simulated.as_secs() / 3600;
+    println!(
+        "simulation: {seeds} seeds from {first}, {hours} simulated hours; seeds that met {met:?}"
+    );
+    for situation in SITUATIONS {
+        assert!(met.contains_key(situation), "no seed met: {situation}");
+    }
+}
