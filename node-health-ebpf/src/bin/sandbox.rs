@@ -321,7 +321,11 @@ fn report_start(ctx: &RawTracePointContext, scan: &mut Scan) {
 fn send_text(header: Header, from: u64, len: u64) {
     let Some(record) = scratch(&TEXT) else { return };
     record.header = header;
-    let len = fresh(&len).min(TEXT_LEN as u64);
+    let Some(last) = len.checked_sub(1) else {
+        return;
+    };
+    // A mask, since older verifiers lose a bound that was tested on a copy of the register.
+    let len = (fresh(&last) & (TEXT_LEN as u64 - 1)) + 1;
     let to = record.text.as_mut_ptr().cast();
     // SAFETY: `len` fits in `text`, and the helper survives a bad source.
     if unsafe { helper::bpf_probe_read_user(to, len as u32, from as *const _) } == 0 {
