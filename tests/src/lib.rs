@@ -6,6 +6,7 @@
 pub mod agent;
 pub mod api_server;
 pub mod cni;
+pub mod faults;
 pub mod grpc;
 pub mod guest;
 pub mod lab;

@@ -1,0 +1,146 @@
+//! Hardware faults to make in a [`Guest`], and what an agent said of them.
+
+use std::path::PathBuf;
+
+use node_health_core::ids::PciAddress;
+use serde_json::{Value, json};
+
+use crate::{Guest, Health, Status, tools, wait};
+
+/// An error for the `aer_inject` module: its uncorrectable and its corrected status. Whether an
+/// uncorrectable one is fatal is up to the device's severity register.
+#[derive(Clone, Copy)]
+pub struct AerError(u32, u32);
+
+impl AerError {
+    pub const BAD_TLP: Self = Self(0, 1 << 6);
+    pub const POISONED_TLP: Self = Self(1 << 12, 0);
+    pub const UNSUPPORTED_REQUEST: Self = Self(1 << 20, 0);
+    /// Fatal.
+    pub const MALFORMED_TLP: Self = Self(1 << 18, 0);
+
+    /// What to write to `/dev/aer_inject`, for a device in domain 0.
+    #[track_caller]
+    pub fn request(self, address: &str) -> Vec<u8> {
+        let address = address
+            .parse::<PciAddress>()
+            .expect("a test names the device");
+        let text = address.to_string();
+        let parts = text.split([':', '.']).skip(1);
+        let mut bytes: Vec<_> = parts
+            .flat_map(|part| u8::from_str_radix(part, 16))
+            .collect();
+        bytes.push(0);
+        bytes.extend(
+            [self.0, self.1, 0, 0, 0, 0, 0]
+                .map(u32::to_le_bytes)
+                .as_flattened(),
+        );
+        bytes
+    }
+
+    /// Returns once the root port has taken it, so that the next is not merged with it.
+    #[track_caller]
+    pub fn inject(self, guest: &Guest, address: &str) {
+        let root = format!("$(realpath /sys/bus/pci/devices/{address} | cut -d/ -f1-5)");
+        let messages = || {
+            guest
+                .sh(&format!("cat {root}/aer_rootport_total_err_*"))
+                .ok()
+        };
+        let before = messages();
+        guest.write("/dev/aer_inject", self.request(address));
+        wait::until("the root port to count the error", messages, |now| {
+            *now != before
+        });
+    }
+}
+
+/// Pulls or plugs the cable of the `virtio-net-pci` with this id.
+#[track_caller]
+pub fn set_cable(guest: &Guest, id: &str, plugged: bool) {
+    guest.qmp("set_link", json!({"name": id, "up": plugged}));
+}
+
+/// QEMU's words for a virtio NIC that never finishes sending: its hub has no other port.
+pub fn stuck_nic(id: &str, options: &str) -> String {
+    format!("-netdev hubport,id={id},hubid=9 -device virtio-net-pci,netdev={id},romfile=,{options}")
+}
+
+/// A script that fills the queue of a [`stuck_nic`], so that the watchdog fires every few seconds.
+/// The guest needs the program `ip`: busybox's cannot add a neighbour.
+pub fn fill_queue(interface: &str) -> String {
+    format!(
+        "ip link set {interface} up
+        ip address add 198.51.100.1/24 dev {interface}
+        /usr/local/bin/ip neigh add 198.51.100.2 lladdr 02:00:00:00:00:02 dev {interface}
+        for socket in 1 2 3 4; do ping -q -i 0.001 -c 100 -W 1 198.51.100.2 >/dev/null 2>&1 & done"
+    )
+}
+
+/// The agent's recent events of one kind, oldest first.
+#[track_caller]
+pub fn events(agent: &impl Health, kind: &str) -> Vec<Value> {
+    let args = [
+        "events",
+        "-o",
+        "json",
+        "--since",
+        "1h",
+        "--no-follow",
+        "--kind",
+        kind,
+    ];
+    let text = agent.cli(&args).ok();
+    let lines = text.lines().map(serde_json::from_str);
+    lines.collect::<Result<_, _>>().expect("each line is JSON")
+}
+
+/// Each alert that the agent has ever raised, however briefly, as "id target".
+pub fn ever_raised(agent: &impl Health) -> Vec<String> {
+    let log = agent.log();
+    let lines = log
+        .lines()
+        .filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let raised = lines.filter(|line| line["event"] == "raised");
+    let word = |line: &Value, key: &str| line[key].as_str().unwrap_or_default().to_owned();
+    raised
+        .map(|line| format!("{} {}", word(&line, "id"), word(&line, "target")))
+        .collect()
+}
+
+/// Calls a method from inside a guest that has `grpcurl`.
+#[track_caller]
+pub fn grpcurl(guest: &Guest, words: &str) -> Value {
+    guest
+        .sh(&format!("grpcurl -plaintext -connect-timeout 90 {words}"))
+        .json()
+}
+
+/// For [`amd_health`], the guest needs this as `/amd.proto`.
+pub fn amd_proto() -> PathBuf {
+    tools::checkout().join("node-health-agent/proto/amd.proto")
+}
+
+/// What AMD's device plugin would be told of each NIC.
+#[track_caller]
+pub fn amd_health<const N: usize>(guest: &Guest, socket: &str, nics: [&str; N]) -> [Value; N] {
+    let method = "nicmetricssvc.MetricsService/List";
+    let reply = grpcurl(
+        guest,
+        &format!("-import-path / -proto amd.proto unix://{socket} {method}"),
+    );
+    nics.map(|address| {
+        let mut states = reply["NICState"].as_array().into_iter().flatten();
+        let state = states.find(|state| state["Device"] == address);
+        state.map_or(Value::Null, |state| state["Health"].clone())
+    })
+}
+
+/// In a slow guest, the first verdict may come before every sensor has had its say.
+#[track_caller]
+pub fn wait_started(agent: &impl Health) -> Status {
+    agent.wait_for("every sensor to start", |now| {
+        !now["sensors"].to_string().contains("has not started")
+    })
+}
