@@ -154,7 +154,12 @@ impl Path {
         // Once in doubt, it takes the node's own failures to make it certain again.
         let expired = come(expire_at)
             || self.expired && self.clock.is_none() && config.sandbox.expire_after.is_some();
-        let newly = self.wedged.is_none() && come(wedge_at);
+        // A signature that is heard late may call for another action than the guess did.
+        let named = |cause: &Cause| cause.weight == Weight::Strong && !cause.excerpt.is_empty();
+        let newly = match &self.wedged {
+            None => come(wedge_at),
+            Some(cause) => !named(cause) && leader(&self.causes).is_some_and(named),
+        };
         if newly {
             self.wedged = leader(&self.causes).cloned();
         }

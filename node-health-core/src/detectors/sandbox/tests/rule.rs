@@ -66,6 +66,19 @@ fn runs_that_never_end_are_hangs_after_a_fifth_of_the_window() {
 }
 
 #[test]
+fn a_wedge_takes_the_first_node_signature_that_is_heard_and_keeps_it() {
+    let mut node = Node::default();
+    node.retry(&PAIR, Try::Killed, Span::mins(11));
+    let guess = node.alert(WEDGED).unwrap();
+    node.retry(&PAIR, POOL, Span::mins(1));
+    let named = node.alert(WEDGED).unwrap();
+    assert_eq!((guess.action, named.action), (Action::Reboot, Action::None));
+    assert_eq!(named.since, guess.since);
+    node.retry(&PAIR, AGENT_DOWN, Span::mins(10));
+    assert_eq!(node.alert(WEDGED), Some(named));
+}
+
+#[test]
 fn the_clock_stands_at_zero_while_the_node_is_not_ready() {
     let mut node = Node::default();
     let ready = |node: &mut Node, ready| {
