@@ -168,7 +168,11 @@ impl Detector for FirmwareFault {
 
     fn on_timer(&mut self, subject: &Subject, cx: &mut Context<'_>) {
         match self.failing.get(subject) {
-            Some((reporter, _)) if reporter.recoverable => self.raise(subject, cx),
+            Some((reporter, _)) if reporter.recoverable => {
+                if cx.can_confirm(&FIRMWARE_FAULT, subject) {
+                    self.raise(subject, cx);
+                }
+            }
             _ => cx.clear(&FIRMWARE_FAULT, subject),
         }
     }

@@ -154,7 +154,10 @@ impl Detector for PcieUnresponsive {
     }
 
     fn on_timer(&mut self, subject: &Subject, cx: &mut Context<'_>) {
-        if let Ok(address) = subject.target.parse() {
+        if let Ok(address) = subject.target.parse()
+            && self.silent.contains_key(&address)
+            && cx.can_confirm(&UNRESPONSIVE, subject)
+        {
             self.judge(address, cx);
         }
     }

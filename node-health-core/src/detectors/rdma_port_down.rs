@@ -232,7 +232,10 @@ impl Detector for RdmaPortDown {
     fn on_timer(&mut self, subject: &Subject, cx: &mut Context<'_>) {
         match self.present.get(subject) {
             Some(port) if port.active => cx.clear(&RDMA_PORT_DOWN, subject),
-            _ => self.judge(subject, cx),
+            _ if self.down.contains_key(subject) && cx.can_confirm(&RDMA_PORT_DOWN, subject) => {
+                self.judge(subject, cx);
+            }
+            _ => {}
         }
     }
 
