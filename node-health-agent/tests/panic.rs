@@ -1,5 +1,7 @@
 //! A panic in any task must end the whole agent, also where the profile unwinds.
 
+#![allow(clippy::unwrap_used, reason = "the helpers are test code too")]
+
 use std::{
     env, fs, os::unix::process::ExitStatusExt, path::Path, process::Command, thread, time::Duration,
 };

@@ -1,5 +1,7 @@
 //! What users rely on from one release to the next, and what damaged files may do.
 
+#![allow(clippy::unwrap_used, reason = "the helpers are test code too")]
+
 mod damage;
 mod formats;
 mod names;

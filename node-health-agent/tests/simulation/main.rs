@@ -3,6 +3,8 @@
 //!
 //! `SIMULATION_SEED=n` runs one seed. `SIMULATION_SECONDS=n` runs fresh seeds for that long.
 
+#![allow(clippy::unwrap_used, reason = "the helpers are test code too")]
+
 mod api;
 mod checks;
 mod events;
