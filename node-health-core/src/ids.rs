@@ -11,7 +11,7 @@ use crate::text::serde_as_text;
 pub type Target = SmolStr;
 
 /// A target, or one part of it, such as a port. Faults of several parts show as one alert.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Subject {
     pub target: Target,
     #[serde(default, skip_serializing_if = "str::is_empty")]
@@ -53,6 +53,14 @@ impl fmt::Display for PciAddress {
             device,
             function,
         } = self;
+        // Padded numbers are slow to format, and each carrier loss names its device.
+        if *domain == 0 {
+            let hex = |digit: u8| b"0123456789abcdef"[usize::from(digit % 16)];
+            let mut text = *b"0000:00:00.0";
+            [text[5], text[6]] = [hex(bus / 16), hex(*bus)];
+            [text[8], text[9], text[11]] = [hex(device / 16), hex(*device), hex(*function)];
+            return f.write_str(str::from_utf8(&text).map_err(|_| fmt::Error)?);
+        }
         write!(f, "{domain:04x}:{bus:02x}:{device:02x}.{function}")
     }
 }
@@ -105,6 +113,7 @@ mod tests {
         ] {
             assert_eq!(device_id(text), "0000:af:00.1");
         }
+        assert_eq!(device_id("0000:9c:1f.7"), "0000:9c:1f.7");
         assert_eq!(device_id("10000:01:00.0"), "10000:01:00.0");
         for text in [
             "eth0",

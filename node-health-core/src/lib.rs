@@ -27,3 +27,6 @@ pub mod text;
 pub mod time;
 mod timers;
 pub mod verdict;
+
+/// With a hash that is quick on short keys, and still seeded at random.
+type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;

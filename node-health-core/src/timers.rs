@@ -1,11 +1,11 @@
 //! The engine's deadlines: at most one for each owner and subject.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize, Serializer};
 use smol_str::SmolStr;
 
-use crate::{ids::Subject, time::BootTime};
+use crate::{HashMap, ids::Subject, time::BootTime};
 
 type Timer = (BootTime, Subject, SmolStr);
 
@@ -13,7 +13,7 @@ type Timer = (BootTime, Subject, SmolStr);
 #[serde(from = "BTreeSet<Timer>")]
 pub struct Timers {
     by_time: BTreeSet<Timer>,
-    by_key: BTreeMap<(Subject, SmolStr), BootTime>,
+    by_key: HashMap<(Subject, SmolStr), BootTime>,
 }
 
 impl Timers {

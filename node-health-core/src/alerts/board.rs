@@ -8,9 +8,11 @@ use smol_str::SmolStr;
 
 use super::{Alert, AlertId, AlertKind, ConditionType, Finding, Severity, Softened};
 use crate::{
+    HashMap,
     config::Config,
     ids::{Subject, Target},
     inventory::Inventory,
+    pairs,
     sensor::{Sensor, SensorState, SensorStatus},
     step::{Step, Transition},
 };
@@ -21,7 +23,7 @@ type Key = (Target, AlertId);
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Board {
     #[serde(with = "crate::pairs")]
-    entries: BTreeMap<Key, Entry>,
+    entries: HashMap<Key, Entry>,
     /// How many alerts make each condition true, so that a step need not look at them all.
     critical: BTreeMap<ConditionType, u32>,
     /// The same for those that make it unknown.
@@ -51,10 +53,12 @@ impl Board {
     pub fn raise(&mut self, id: AlertId, subject: &Subject, finding: Finding) {
         let key = (subject.target.clone(), id);
         let parts = &mut self.entries.entry(key.clone()).or_default().parts;
-        if parts.get(&subject.part) != Some(&finding) {
-            parts.insert(subject.part.clone(), finding);
-            self.touched.push(key);
+        match parts.get_mut(&subject.part) {
+            Some(standing) if *standing == finding => return,
+            Some(standing) => *standing = finding,
+            None => drop(parts.insert(subject.part.clone(), finding)),
         }
+        self.touched.push(key);
     }
 
     pub fn clear(&mut self, id: AlertId, subject: &Subject) {
@@ -83,7 +87,8 @@ impl Board {
     /// The subjects that have a finding with this id.
     pub fn subjects(&self, id: &str) -> Vec<Subject> {
         let entries = self.entries.iter().filter(|((_, other), _)| other == id);
-        entries
+        pairs::sorted(entries)
+            .into_iter()
             .flat_map(|((target, _), entry)| {
                 entry
                     .parts
@@ -94,9 +99,8 @@ impl Board {
     }
 
     pub fn alerts(&self) -> impl Iterator<Item = &Alert> {
-        self.entries
-            .values()
-            .filter_map(|entry| entry.alert.as_ref())
+        let entries = pairs::sorted(&self.entries).into_iter();
+        entries.filter_map(|(_, entry)| entry.alert.as_ref())
     }
 
     pub fn makes_true(&self, condition: ConditionType) -> bool {
@@ -113,7 +117,8 @@ impl Board {
 
     /// To be called when the circumstances change.
     pub fn reconsider(&mut self) {
-        self.touched.extend(self.entries.keys().cloned());
+        let entries = pairs::sorted(&self.entries).into_iter();
+        self.touched.extend(entries.map(|(key, _)| key.clone()));
     }
 
     pub fn drop_past_events(&mut self) {
@@ -131,18 +136,16 @@ impl Board {
 
     /// Brings the touched alerts in line with their findings.
     pub fn settle(&mut self, circumstances: &Circumstances<'_>, step: &mut Step) {
-        for key in mem::take(&mut self.touched) {
+        for key in self.touched.drain(..) {
             let Some(entry) = self.entries.get_mut(&key) else {
                 continue;
             };
             step.worth_saving = true;
             let new = entry.derive(&key, circumstances);
-            let old = mem::replace(&mut entry.alert, new.clone());
-            if entry.parts.is_empty() {
-                self.entries.remove(&key);
-            }
-            step.changed |= old != new;
-            for (alert, change) in [(&old, -1), (&new, 1)] {
+            let old = mem::replace(&mut entry.alert, new);
+            let new = &entry.alert;
+            step.changed |= old != *new;
+            for (alert, change) in [(&old, -1), (new, 1)] {
                 let Some(alert) = alert else { continue };
                 let tally = |counts: &mut BTreeMap<ConditionType, u32>, condition| {
                     let count = counts.entry(condition).or_default();
@@ -156,9 +159,9 @@ impl Board {
                 }
             }
             step.transitions.extend(match (old, new) {
-                (None, Some(new)) => Some(Transition::Raised(new)),
+                (None, Some(new)) => Some(Transition::Raised(new.clone())),
                 (Some(old), Some(new)) if old.severity != new.severity => {
-                    Some(Transition::Regraded(new))
+                    Some(Transition::Regraded(new.clone()))
                 }
                 (Some(alert), None) => Some(Transition::Cleared {
                     alert,
@@ -166,6 +169,9 @@ impl Board {
                 }),
                 _ => None,
             });
+            if entry.parts.is_empty() {
+                self.entries.remove(&key);
+            }
         }
     }
 }

@@ -89,7 +89,7 @@ fn message(subject: &Subject, cx: &Context<'_>) -> String {
     let links = &cx.inventory.links;
     if let Some(link) = links.get(subject) {
         return match link.admin_up {
-            true => format!("{} has no carrier; {CHECK}", link.title()),
+            true => [&link.title(), " has no carrier; ", CHECK].concat(),
             false => format!(
                 "{} is set down; bring it up with `ip link set`",
                 link.title()

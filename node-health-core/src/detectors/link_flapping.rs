@@ -1,15 +1,17 @@
 //! `LinkFlapping`: a link keeps losing carrier.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
 use super::{Context, Detector, Pending};
 use crate::{
+    HashMap,
     alerts::{Action, AlertKind, Finding, Severity, Threshold},
     config::Config,
     ids::Subject,
     inventory::{Inventory, links::LinkChange},
+    pairs,
     sensor::Sensor,
     time::{BootTime, Span},
 };
@@ -48,7 +50,7 @@ static LINK_FLAPPING: AlertKind = AlertKind {
 pub struct LinkFlapping {
     /// Only links with a loss in the window.
     #[serde(with = "crate::pairs")]
-    links: BTreeMap<Subject, History>,
+    links: HashMap<Subject, History>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -147,9 +149,8 @@ impl Detector for LinkFlapping {
 
     fn pending(&self, now: BootTime, config: &Config, _: &Inventory) -> Vec<Pending> {
         let (window, needed) = (config.span(WINDOW), config.count(LOSSES));
-        let counts = self
-            .links
-            .iter()
+        let counts = pairs::sorted(&self.links)
+            .into_iter()
             .map(|(id, history)| (id, history.count(now, window)));
         counts
             .filter(|(_, count)| (1..needed.into()).contains(count))

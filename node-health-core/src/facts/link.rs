@@ -9,7 +9,7 @@ use super::Summary;
 use crate::{config::links::Speed, ids::PciAddress, sensor::Sensor, time::BootTime};
 
 /// Where the kernel keeps an interface. It changes with a move or a driver reload.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct LinkAddress {
     /// The id of a pod's network namespace, or `None` for the node's own.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -6,6 +6,7 @@ use smol_str::SmolStr;
 use crate::{
     config::links::{LinkPattern, LinksConfig, Speed},
     facts::link::{LinkAddress, LinkClass, LinkIdentity, LinkState},
+    ids::Target,
     text::words,
     time::{BootTime, Span},
 };
@@ -125,9 +126,9 @@ impl Link {
 
     /// Such as `eth2 (0000:84:00.0, mlx5_core)`.
     pub fn title(&self) -> String {
-        match (self.identity.pci, &self.identity.driver) {
-            (Some(pci), Some(driver)) => format!("{} ({pci}, {driver})", self.name),
-            (Some(pci), None) => format!("{} ({pci})", self.name),
+        match (self.identity.pci.map(Target::from), &self.identity.driver) {
+            (Some(pci), Some(driver)) => [&self.name, " (", &pci, ", ", driver, ")"].concat(),
+            (Some(pci), None) => [&self.name, " (", &pci, ")"].concat(),
             (None, _) => self.name.to_string(),
         }
     }

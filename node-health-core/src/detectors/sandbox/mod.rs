@@ -13,7 +13,7 @@ mod signatures;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize, Serializer};
 use smol_str::SmolStr;
@@ -28,6 +28,7 @@ use self::{
 };
 use super::{Context, Detector, Pending};
 use crate::{
+    HashMap,
     alerts::AlertKind,
     config::Config,
     facts::{

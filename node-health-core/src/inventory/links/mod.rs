@@ -5,11 +5,14 @@ mod survey;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use foldhash::fast::RandomState;
+use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use super::link::{Link, Phase, Presence, is_watched};
 use crate::{
+    HashMap,
     config::Config,
     detectors::link_down::GRACE,
     facts::link::{LinkAddress, LinkFact, LinkInterest, LinkState},
@@ -48,10 +51,11 @@ pub(crate) struct Update<'a> {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Links {
+    /// Kept sorted. An event looks its link up several times, which a tree makes slow.
     #[serde(with = "crate::pairs")]
-    links: BTreeMap<Subject, Link>,
+    links: IndexMap<Subject, Link, RandomState>,
     #[serde(with = "crate::pairs")]
-    subjects: BTreeMap<LinkAddress, Subject>,
+    subjects: HashMap<LinkAddress, Subject>,
     /// The phases of groups and counts.
     #[serde(with = "crate::pairs")]
     sets: BTreeMap<Subject, Phase>,
@@ -82,8 +86,9 @@ impl Links {
     /// The links of one device.
     pub fn ports<'a>(&'a self, target: &Target) -> impl Iterator<Item = &'a Link> + use<'a> {
         let target = target.clone();
-        let from_first = self.links.range(Subject::whole(target.clone())..);
-        from_first
+        let first = self.links.partition_point(|id, _| id.target < target);
+        self.links[first..]
+            .iter()
             .take_while(move |(subject, _)| subject.target == target)
             .map(|(_, link)| link)
     }
@@ -276,7 +281,7 @@ impl Links {
     }
 
     fn forget(&mut self, subject: &Subject, cx: &mut Update<'_>) {
-        if let Some(link) = self.links.remove(subject) {
+        if let Some(link) = self.links.shift_remove(subject) {
             self.reindex(cx);
             cx.timers.set(TIMER_OWNER, subject, None);
             cx.ended(subject.clone(), link.phase);
@@ -293,6 +298,10 @@ impl Links {
         cx.step.changed = true;
     }
 
+    fn addresses(&self) -> BTreeSet<LinkAddress> {
+        self.subjects.keys().copied().collect()
+    }
+
     fn request_survey(&self, cx: &mut Update<'_>) {
         let links = &cx.config.links;
         let by_driver = links
@@ -301,7 +310,7 @@ impl Links {
             .filter(|expected| expected.name.is_none());
         let kinds = by_driver.filter_map(|expected| expected.driver.clone());
         cx.step.requests.push(Request::Link(LinkInterest {
-            addresses: self.subjects.keys().copied().collect(),
+            addresses: self.addresses(),
             prefixes: links
                 .patterns()
                 .filter_map(|pattern| pattern.prefix())

@@ -16,7 +16,7 @@ const MAX_LINKS: usize = 4096;
 
 impl Links {
     pub(super) fn on_survey(&mut self, survey: &LinkSurvey, cx: &mut Update<'_>) {
-        let followed: Vec<_> = self.subjects.keys().copied().collect();
+        let followed = self.addresses();
         let blind_since = self.blind_since.take();
         let long_gap =
             blind_since.is_some_and(|since| cx.now.since(since) > cx.config.span(WINDOW));
@@ -81,7 +81,7 @@ impl Links {
         }
         self.report_sets(cx);
         // Events from before the probe knew to follow a link are caught by the next survey.
-        if !self.subjects.keys().eq(&followed) {
+        if self.addresses() != followed {
             self.request_survey(cx);
         }
     }
@@ -101,8 +101,11 @@ impl Links {
             identity,
             speed,
         } = found;
-        let link = self.links.entry(subject.clone());
-        let link = link.or_insert_with(|| Link::new(state.name.clone(), identity.clone()));
+        let index = self.links.get_index_of(subject).unwrap_or_else(|| {
+            let link = Link::new(state.name.clone(), identity.clone());
+            self.links.insert_sorted(subject.clone(), link).0
+        });
+        let link = &mut self.links[index];
         let in_place = link.address() == Some(state.address);
         if in_place || link.heard < begun {
             (link.name, link.identity) = (state.name.clone(), identity.clone());
