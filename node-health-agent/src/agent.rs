@@ -17,6 +17,7 @@ use crate::{
     config,
     hub::{Handle, Hub},
     kubernetes::{self, Cluster},
+    memory,
     outputs::{
         amd, device_plugin, grpc,
         http::{self, HttpOptions},
@@ -43,6 +44,7 @@ pub struct Options {
 /// Runs until SIGTERM or SIGINT. All that can keep it from starting is checked first.
 pub fn run(options: Options) -> anyhow::Result<()> {
     end_on_panic();
+    memory::tune_allocator();
     let config = Arc::new(
         options
             .config
@@ -63,6 +65,7 @@ pub fn run(options: Options) -> anyhow::Result<()> {
             kubernetes::start(client, cluster.node_name.clone(), &hub);
         }
         tokio::spawn(log::run(hub.clone(), hub.notices(), options.socket.clone()));
+        tokio::spawn(memory::release_after_start(hub.clone()));
         tokio::spawn(device_plugin::run(hub.clone()));
         if let Some(path) = options.config {
             tokio::spawn(config::follow(path, hub.clone()));

@@ -7,11 +7,11 @@ use std::{collections::BTreeMap, sync::Arc};
 use node_health_core::{
     config::Config,
     engine::Engine,
-    facts::{Fact, Observation},
+    facts::{Fact, Observation, link::LinkFact},
     operator::{Command, Reply},
     status::Status,
     step::Transition,
-    time::{BootTime, Moment},
+    time::{BootTime, Moment, Span},
 };
 use tokio::sync::{broadcast, mpsc, oneshot, watch};
 
@@ -27,6 +27,10 @@ const QUEUE: usize = 256;
 
 /// Transitions that the writer of Events may lag behind by.
 const NOTICES: usize = 256;
+
+/// A storm of link events that only changes counts and wording is published this far apart, so that
+/// neither we nor our clients are busy with it when a fault comes. A verdict never waits.
+const STORM_PACE: Span = Span::millis(100);
 
 /// The status at one moment, with the config that it was judged by.
 #[derive(Debug)]
@@ -59,6 +63,9 @@ pub struct Hub {
     warnings: BTreeMap<String, String>,
     /// Set while the status has changes that are not yet published.
     cause: Option<BootTime>,
+    /// The same for changes that may wait, and until when they do.
+    minor_cause: Option<BootTime>,
+    paced_until: BootTime,
     snapshot: watch::Sender<Option<Arc<Snapshot>>>,
     config: watch::Sender<Arc<Config>>,
     notices: broadcast::Sender<Arc<Notice>>,
@@ -97,6 +104,8 @@ impl Hub {
             metrics: Arc::default(),
             warnings: BTreeMap::new(),
             cause: None,
+            minor_cause: None,
+            paced_until: BootTime::default(),
             snapshot: watch::Sender::new(None),
             config: watch::Sender::new(config),
             notices: broadcast::Sender::new(NOTICES),
@@ -124,6 +133,7 @@ impl Hub {
                 () = clock::sleep_until(self.engine.next_deadline()) => {
                     batch.push(Input::Observation(Observation { at: clock::now(), fact: Fact::Tick }));
                 }
+                () = clock::sleep_until(self.minor_cause.map(|_| self.paced_until)) => {}
             }
             for input in batch.drain(..) {
                 match input {
@@ -138,7 +148,15 @@ impl Hub {
     fn step(&mut self, observation: Observation) -> Option<Reply> {
         let step = self.engine.step(&observation);
         if step.changed {
-            self.cause.get_or_insert(observation.at.boot);
+            let stormy = matches!(
+                observation.fact,
+                Fact::Link(LinkFact::State(_) | LinkFact::Edge { .. })
+            );
+            let cause = match stormy && step.transitions.is_empty() {
+                true => &mut self.minor_cause,
+                false => &mut self.cause,
+            };
+            cause.get_or_insert(observation.at.boot);
         }
         if step.changed || step.worth_saving {
             self.unsaved.send_modify(|count| *count += 1);
@@ -164,7 +182,11 @@ impl Hub {
     }
 
     fn publish(&mut self) {
+        let now = clock::boot();
+        let minor = self.minor_cause.take_if(|_| now >= self.paced_until);
+        self.cause = self.cause.or(minor);
         if let Some(cause) = self.cause.take_if(|_| self.engine.is_ready()) {
+            (self.minor_cause, self.paced_until) = (None, now + STORM_PACE);
             let status = Status {
                 warnings: self.warnings.clone(),
                 ..self.engine.status()

@@ -10,6 +10,7 @@ pub mod clock;
 pub mod config;
 pub mod hub;
 pub mod kubernetes;
+mod memory;
 pub mod outputs;
 pub mod proto;
 pub mod recorder;

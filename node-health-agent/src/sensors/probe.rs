@@ -82,7 +82,7 @@ pub async fn load<T: Send + 'static>(
     let guarded = move || {
         let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
         let result = load().map_err(explain);
-        release_memory();
+        crate::memory::release_free();
         result
     };
     tokio::task::spawn_blocking(guarded).await?
@@ -108,15 +108,6 @@ where
         .take_map(name)
         .with_context(|| format!("the probe has no map {name}"))?
         .try_into()?)
-}
-
-/// Hands freed memory back to the kernel, which glibc would otherwise keep.
-pub fn release_memory() {
-    // SAFETY: `malloc_trim` is thread-safe and touches only memory that is free.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        libc::malloc_trim(0);
-    }
 }
 
 /// The capabilities for eBPF that this process lacks.
