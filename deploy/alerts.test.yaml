@@ -71,6 +71,12 @@ tests:
       - {series: 'node_health_build_info{instance="a"}', values: 1x5}
       - {series: 'node_health_build_info{instance="b"}', values: 1x5}
       - {series: 'node_health_build_info{instance="c"}', values: 1x5}
+      - {series: 'node_health_mode{instance="a",mode="active"}', values: 1x5}
+      - {series: 'node_health_mode{instance="b",mode="active"}', values: 1x5}
+      - {series: 'node_health_mode{instance="c",mode="active"}', values: 1x5}
+      # This one only observes.
+      - {series: 'node_health_mode{instance="d",mode="active"}', values: 0x5}
+      - {series: 'node_health_alert{instance="d",id="SandboxFailing",severity="warning",signature="ipam"}', values: 1x5}
       - {series: 'node_health_alert{instance="a",id="SandboxFailing",severity="warning",signature="ipam"}', values: 1x5}
       - {series: 'node_health_alert{instance="b",id="SandboxFailing",severity="warning",signature="ipam"}', values: 1x5}
       - {series: 'node_health_alert{instance="c",id="SandboxFailing",severity="warning",signature="ipam"}', values: 1x5}

@@ -177,7 +177,13 @@ fn a_bad_value_is_refused_by_name() {
             json!({"config": {"kubernetes": {"prefix": "a' || '"}}}),
             "prefix",
         ),
+        (json!({"image": {"repository": "a/b:1"}}), "repository"),
+        (json!({"image": {"tag": "sha256:00"}}), "tag"),
         (json!({"metrics": {"port": 0}}), "port"),
+        (
+            json!({"metrics": {"address": "::1", "podMonitor": {"enabled": true}}}),
+            "loopback",
+        ),
         (json!({"metrics": {"clientCaSecret": "ca"}}), "tlsSecret"),
         (json!({"hostBinary": {"folder": "bin"}}), "folder"),
         (json!({"pools": {"a": {}}}), "values"),
@@ -197,10 +203,11 @@ fn a_bad_value_is_refused_by_name() {
 }
 
 #[test]
-fn the_schema_takes_every_key_of_the_agents_config() {
-    let values = json!({"config": Config::default()});
-    let objects = Objects::render(&values, &[]);
-    assert_eq!(objects.config("node-health"), Config::default());
+fn the_schema_takes_every_key_of_the_agents_config_or_none() {
+    for config in [json!(Config::default()), Value::Null] {
+        let objects = Objects::render(&json!({"config": config}), &[]);
+        assert_eq!(objects.config("node-health"), Config::default());
+    }
 }
 
 #[test]

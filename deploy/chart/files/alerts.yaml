@@ -41,7 +41,8 @@ groups:
       - alert: NodeHealthSharedFault
         expr: >-
           count by (id, signature) (group by (id, signature, instance) (
-            node_health_alert{severity="critical"} or node_health_alert{signature!=""}))
+            node_health_alert{severity="critical"} or node_health_alert{signature!=""})
+            and on (instance) node_health_mode{mode="active"} == 1)
           >= scalar(clamp_min(count(node_health_build_info) * 0.02, 3))
         for: 1m
         labels: {severity: critical}

@@ -20,7 +20,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 
 {{/* With its closing slash. */}}
 {{- define "node-health.prefix" -}}
-{{ dig "kubernetes" "prefix" "node-health" .Values.config | trimSuffix "/" }}/
+{{ dig "kubernetes" "prefix" "node-health" (.Values.config | default dict) | trimSuffix "/" }}/
 {{- end }}
 
 {{- define "node-health.apiServerEnv" -}}
@@ -36,6 +36,7 @@ other pool. One label decides, so no node can be in two.
 */}}
 {{- define "node-health.pools" -}}
 {{- $name := include "node-health.name" . -}}
+{{- $common := .Values.config | default dict -}}
 {{- $pools := dict -}}
 {{- $taken := list -}}
 {{- range $pool, $spec := .Values.pools -}}
@@ -48,9 +49,9 @@ other pool. One label decides, so no node can be in two.
   {{- if hasKey ($spec.config | default dict) "kubernetes" -}}
     {{- fail (printf "pools.%s.config.kubernetes: all pools share it, so set config.kubernetes" $pool) -}}
   {{- end -}}
-  {{- $config := mergeOverwrite (deepCopy $.Values.config) (deepCopy ($spec.config | default dict)) -}}
+  {{- $config := mergeOverwrite (deepCopy $common) (deepCopy ($spec.config | default dict)) -}}
   {{- $_ := set $pools $pool (dict "object" (printf "%s-%s" $name $pool) "operator" "In" "values" $spec.values "config" $config) -}}
 {{- end -}}
-{{- $_ := set $pools "default" (dict "object" $name "operator" "NotIn" "values" $taken "config" .Values.config) -}}
+{{- $_ := set $pools "default" (dict "object" $name "operator" "NotIn" "values" $taken "config" $common) -}}
 {{- toJson $pools -}}
 {{- end }}

@@ -51,6 +51,8 @@ metadata:
     helm.sh/hook-weight: "1"
 spec:
   backoffLimit: 4
+  # A job that cannot start must not wait, and then strip the marks of a later install.
+  activeDeadlineSeconds: 600
   template:
     metadata:
       labels:

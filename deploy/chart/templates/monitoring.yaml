@@ -25,6 +25,9 @@ relabelings:
 
 {{- $metrics := .Values.metrics }}
 {{- if $metrics.podMonitor.enabled }}
+{{- if or (hasPrefix "127." $metrics.address) (eq "::1" $metrics.address) }}
+{{- fail "metrics.podMonitor could not scrape a loopback metrics.address" }}
+{{- end }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
