@@ -285,7 +285,7 @@ fn kubelet() -> Value {
         "kind": "KubeletConfiguration",
         "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
         "cgroupDriver": "cgroupfs",
-        // For `kubectl exec`. Only the lab can reach the guest.
+        // For `kubectl logs` and `exec`. Only the lab can reach the guest.
         "authentication": {"anonymous": {"enabled": true}, "webhook": {"enabled": false}},
         "authorization": {"mode": "AlwaysAllow"},
         // The guest has no iptables, and its only disk is memory.
