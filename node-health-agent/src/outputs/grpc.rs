@@ -1,10 +1,7 @@
 //! The agent's own socket: `nodehealth.v1`, the command line's service, and metrics.
 
-use std::sync::Arc;
-
-use futures_util::stream::{self, BoxStream, StreamExt};
+use futures_util::stream::BoxStream;
 use node_health_core::status::Status;
-use tokio::sync::Semaphore;
 use tonic::{Request, Response, service::Routes};
 use tonic_reflection::server::Builder as Reflection;
 
@@ -12,6 +9,7 @@ use super::{
     internal, metrics, operator,
     server::{self, MAX_REQUEST_BYTES},
     socket::Socket,
+    streams::{self, Seats},
     tenant,
 };
 use crate::{
@@ -24,15 +22,12 @@ use crate::{
 
 pub const DEFAULT_SOCKET: &str = "/run/node-health/health.sock";
 
-/// Half the connections, so that watchers cannot shut out `status` and `check`.
-pub const MAX_WATCHERS: usize = 64;
-
 /// Clients that come before the first verdict wait for it.
 pub async fn serve(socket: Socket, hub: Handle) -> anyhow::Result<()> {
     let snapshots = hub.snapshots().await;
     let service = Health {
         snapshots: snapshots.clone(),
-        watchers: Arc::new(Semaphore::new(MAX_WATCHERS)),
+        watchers: Seats::for_watchers(),
     };
     // This one speaks of the agent, not of the node.
     let (reporter, standard_health) = tonic_health::server::health_reporter();
@@ -78,7 +73,7 @@ pub fn with_reflection(routes: Routes, descriptors: &[&'static [u8]]) -> anyhow:
 
 struct Health {
     snapshots: Snapshots,
-    watchers: Arc<Semaphore>,
+    watchers: Seats,
 }
 
 #[tonic::async_trait]
@@ -93,23 +88,9 @@ impl v1::health_server::Health for Health {
         &self,
         _: Request<v1::WatchRequest>,
     ) -> tonic::Result<Response<Self::WatchStream>> {
-        let seat = Arc::clone(&self.watchers)
-            .try_acquire_owned()
-            .map_err(|_| {
-                tonic::Status::resource_exhausted(format!(
-                    "the limit of {MAX_WATCHERS} watchers is reached"
-                ))
-            })?;
-        let start = (self.snapshots.clone(), None, seat);
-        let changes = stream::unfold(start, |(mut snapshots, last, seat)| async move {
-            loop {
-                let status = Some(encode(&snapshots.next().await.status));
-                if status != last {
-                    return Some((Ok(status.clone()?), (snapshots, status, seat)));
-                }
-            }
-        });
-        Ok(Response::new(changes.boxed()))
+        let seat = self.watchers.take()?;
+        let changes = streams::changes(self.snapshots.clone(), seat, encode);
+        Ok(Response::new(changes))
     }
 }
 

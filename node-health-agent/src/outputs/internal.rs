@@ -1,14 +1,13 @@
 //! What only the command line asks for: the full status, the event stream and explanations.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use futures_util::stream::{BoxStream, StreamExt};
 use node_health_core::time::Span;
 use serde::Serialize;
-use tokio::sync::Semaphore;
 use tonic::{Request, Response, Status};
 
-use super::server::MAX_REQUEST_BYTES;
+use super::{server::MAX_REQUEST_BYTES, streams::Seats};
 use crate::{
     hub::{Handle, Snapshots},
     proto::internal::{
@@ -23,11 +22,11 @@ const MAX_EVENT_READERS: usize = 8;
 pub struct Service {
     hub: Handle,
     snapshots: Snapshots,
-    readers: Arc<Semaphore>,
+    readers: Seats,
 }
 
 pub fn service(hub: Handle, snapshots: Snapshots) -> CliServer<Service> {
-    let readers = Arc::new(Semaphore::new(MAX_EVENT_READERS));
+    let readers = Seats::new(MAX_EVENT_READERS, "event readers");
     CliServer::new(Service {
         hub,
         snapshots,
@@ -48,11 +47,7 @@ impl Cli for Service {
         &self,
         request: Request<EventsRequest>,
     ) -> tonic::Result<Response<Self::EventsStream>> {
-        let seat = Arc::clone(&self.readers).try_acquire_owned().map_err(|_| {
-            Status::resource_exhausted(format!(
-                "the limit of {MAX_EVENT_READERS} event readers is reached"
-            ))
-        })?;
+        let seat = self.readers.take()?;
         let since = Span(Duration::from_millis(request.into_inner().since_millis));
         let lines = recorder::follow(self.hub.clone(), since)
             .await

@@ -10,4 +10,5 @@ pub mod metrics;
 mod operator;
 pub mod server;
 pub mod socket;
+mod streams;
 pub mod tenant;

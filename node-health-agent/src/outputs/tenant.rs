@@ -1,21 +1,21 @@
 //! The tenant view's listener. The operator's services are absent from it, not merely forbidden.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::{Router, extract::State, response::IntoResponse, routing::get};
-use futures_util::stream::{self, BoxStream, StreamExt};
+use futures_util::stream::BoxStream;
 use http::{
     StatusCode,
     header::{CACHE_CONTROL, CONTENT_TYPE},
 };
 use node_health_core::{config::tenant::TenantConfig, tenant::TenantView};
-use tokio::sync::Semaphore;
 use tonic::{Request, Response, service::Routes};
 
 use super::{
-    grpc::{self, MAX_WATCHERS},
+    grpc,
     server::{Access, MAX_REQUEST_BYTES, tcp::Listener},
+    streams::{self, Seats},
 };
 use crate::{
     hub::Handle,
@@ -134,14 +134,14 @@ async fn json(State(hub): State<Handle>) -> Result<impl IntoResponse, StatusCode
 pub fn service(hub: &Handle) -> TenantServer<Tenant> {
     let tenant = Tenant {
         hub: hub.clone(),
-        watchers: Arc::new(Semaphore::new(MAX_WATCHERS)),
+        watchers: Seats::for_watchers(),
     };
     TenantServer::new(tenant).max_decoding_message_size(MAX_REQUEST_BYTES)
 }
 
 pub struct Tenant {
     hub: Handle,
-    watchers: Arc<Semaphore>,
+    watchers: Seats,
 }
 
 #[tonic::async_trait]
@@ -159,25 +159,12 @@ impl v1::tenant_server::Tenant for Tenant {
         &self,
         _: Request<v1::TenantWatchRequest>,
     ) -> tonic::Result<Response<Self::WatchStream>> {
-        let full = |_| {
-            tonic::Status::resource_exhausted(format!(
-                "the limit of {MAX_WATCHERS} watchers is reached"
-            ))
-        };
-        let seat = Arc::clone(&self.watchers)
-            .try_acquire_owned()
-            .map_err(full)?;
-        let start = (self.hub.snapshots().await, None, seat);
-        let changes = stream::unfold(start, |(mut snapshots, last, seat)| async move {
-            loop {
-                // A message for a hidden change would tell the tenant that there was one.
-                let view = TenantView::of(&snapshots.next().await.status);
-                if last.as_ref() != Some(&view) {
-                    return Some((Ok(encode(view.clone())), (snapshots, Some(view), seat)));
-                }
-            }
+        let seat = self.watchers.take()?;
+        // Views are compared, not statuses: a message for a hidden change would betray it.
+        let changes = streams::changes(self.hub.snapshots().await, seat, |status| {
+            encode(TenantView::of(status))
         });
-        Ok(Response::new(changes.boxed()))
+        Ok(Response::new(changes))
     }
 }
 

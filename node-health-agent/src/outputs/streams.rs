@@ -1,0 +1,59 @@
+//! What our gRPC streams share: a limit on their number, and sending only what has changed.
+
+use std::sync::Arc;
+
+use futures_util::stream::{self, BoxStream, StreamExt};
+use node_health_core::status::Status;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::hub::Snapshots;
+
+/// Half the connections, so that watchers cannot shut out `status` and `check`.
+const MAX_WATCHERS: usize = 64;
+
+/// Room for a number of streams. Each holds its seat until it is dropped.
+pub struct Seats {
+    free: Arc<Semaphore>,
+    limit: usize,
+    /// Who sits in them, for the refusal.
+    holders: &'static str,
+}
+
+impl Seats {
+    pub fn new(limit: usize, holders: &'static str) -> Self {
+        Self {
+            free: Arc::new(Semaphore::new(limit)),
+            limit,
+            holders,
+        }
+    }
+
+    pub fn for_watchers() -> Self {
+        Self::new(MAX_WATCHERS, "watchers")
+    }
+
+    pub fn take(&self) -> tonic::Result<OwnedSemaphorePermit> {
+        self.free.clone().try_acquire_owned().map_err(|_| {
+            let message = format!("the limit of {} {} is reached", self.limit, self.holders);
+            tonic::Status::resource_exhausted(message)
+        })
+    }
+}
+
+/// The present `view` of the status, and then each that differs from the last one sent.
+pub fn changes<T: Clone + PartialEq + Send + 'static>(
+    snapshots: Snapshots,
+    seat: OwnedSemaphorePermit,
+    view: fn(&Status) -> T,
+) -> BoxStream<'static, tonic::Result<T>> {
+    let start = (snapshots, None, seat);
+    let changes = stream::unfold(start, move |(mut snapshots, last, seat)| async move {
+        loop {
+            let next = view(&snapshots.next().await.status);
+            if last.as_ref() != Some(&next) {
+                return Some((Ok(next.clone()), (snapshots, Some(next), seat)));
+            }
+        }
+    });
+    changes.boxed()
+}
