@@ -1,5 +1,6 @@
 //! The link sensor: events as they come, and a survey whenever they may not tell all.
 
+mod identity;
 mod message;
 mod source;
 mod survey;
