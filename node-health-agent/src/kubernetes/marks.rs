@@ -48,6 +48,13 @@ impl Marks {
     /// `alerts` are the status's, and any that the Node is still to show.
     pub fn new(status: &Status, alerts: &[Alert], prefix: &str, amd: bool, now: Timestamp) -> Self {
         let mut marks = Self::default();
+        marks.add_conditions(status, alerts, prefix, now);
+        marks.add_wedge(alerts, prefix);
+        marks.add_devices(status, alerts, prefix, amd);
+        marks
+    }
+
+    fn add_conditions(&mut self, status: &Status, alerts: &[Alert], prefix: &str, now: Timestamp) {
         for own in &status.conditions {
             let (state, reason, message) = verdict::condition(own.kind, alerts, &status.sensors);
             let label = match own.kind {
@@ -56,11 +63,10 @@ impl Marks {
                 _ => None,
             };
             if let Some(label) = label.filter(|_| state == ConditionStatus::True) {
-                marks
-                    .labels
+                self.labels
                     .insert(format!("{prefix}{label}"), "unhealthy".into());
             }
-            marks.conditions.push(NodeCondition {
+            self.conditions.push(NodeCondition {
                 kind: own.kind.to_string(),
                 status: state.to_string(),
                 reason: reason.into(),
@@ -73,12 +79,14 @@ impl Marks {
                 last_heartbeat_time: None,
             });
         }
+    }
+
+    fn add_wedge(&mut self, alerts: &[Alert], prefix: &str) {
         let is_wedge = |alert: &&Alert| {
             alert.condition == ConditionType::PodSandboxProblem && alert.is_critical()
         };
         if let Some(wedge) = alerts.iter().find(is_wedge) {
-            marks
-                .labels
+            self.labels
                 .insert(format!("{prefix}status"), "wedged".into());
             let signature = wedge.signature.as_deref().unwrap_or("none");
             let values = [
@@ -87,14 +95,16 @@ impl Marks {
                 signature.into(),
                 format!("{:.0}", wedge.since),
             ];
-            marks.annotations.extend(
+            self.annotations.extend(
                 WEDGE_ANNOTATIONS
                     .map(|name| format!("{prefix}{name}"))
                     .into_iter()
                     .zip(values),
             );
         }
+    }
 
+    fn add_devices(&mut self, status: &Status, alerts: &[Alert], prefix: &str, amd: bool) {
         let faulty: BTreeSet<_> = alerts
             .iter()
             .filter(|a| a.withdraws_device())
@@ -107,7 +117,7 @@ impl Marks {
             .filter(at_fault)
             .take(MAX_DEVICE_LABELS)
         {
-            marks.labels.insert(
+            self.labels.insert(
                 format!("{prefix}{}", state_label("device.", &device.id)),
                 "unhealthy".into(),
             );
@@ -126,14 +136,11 @@ impl Marks {
             .filter(|nic| at_fault(nic) || !nic.offered && !is_vf(nic))
             .take(MAX_DEVICE_LABELS)
         {
-            marks
-                .labels
+            self.labels
                 .insert(state_label(AMD_LABEL_START, &nic.id), "unhealthy".into());
-            marks
-                .annotations
+            self.annotations
                 .insert(format!("{prefix}{AMD_MARKER}"), "true".into());
         }
-        marks
     }
 
     /// What of ours is on the Node.
