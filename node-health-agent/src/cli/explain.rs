@@ -10,7 +10,7 @@ use node_health_core::{
 
 use super::{
     client::{self, AgentArgs, PATIENCE},
-    terminal::{self, BOLD, DIM, age, instant, paint, verdict},
+    terminal::{self, BOLD, age, paint, stamped, verdict},
 };
 use crate::{
     proto::internal::Nothing,
@@ -138,9 +138,9 @@ fn print(out: &mut impl Write, explanation: &Explanation) -> io::Result<()> {
             fired,
             (alert.since, paint(BOLD, format!("{} raised", alert.id))),
         );
-        lines.iter().try_for_each(|(time, text)| {
-            writeln!(out, "  {}  {text}", paint(DIM, instant(*time)))
-        })?;
+        lines
+            .iter()
+            .try_for_each(|(time, text)| writeln!(out, "  {}", stamped(*time, text)))?;
     }
     Ok(())
 }

@@ -20,7 +20,7 @@ use node_health_core::{
     time::Moment,
 };
 
-use super::terminal::{self, DIM, Format, GOOD, instant, json_line, paint, verdict};
+use super::terminal::{self, Format, GOOD, json_line, paint, stamped, verdict};
 use crate::{
     config,
     recorder::recording::{Line, Reader},
@@ -215,7 +215,7 @@ impl<W: Write> Replay<W> {
     }
 
     fn say(&mut self, at: Moment, text: &str) -> anyhow::Result<()> {
-        self.print(|out| Ok(writeln!(out, "{}  {text}", paint(DIM, instant(at.wall)))?))
+        self.print(|out| Ok(writeln!(out, "{}", stamped(at.wall, text))?))
     }
 
     fn print(&mut self, print: impl FnOnce(&mut W) -> anyhow::Result<()>) -> anyhow::Result<()> {

@@ -13,7 +13,7 @@ pub const BAD: Style = AnsiColor::Red.on_default().bold();
 pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
 pub const GOOD: Style = AnsiColor::Green.on_default();
 pub const BOLD: Style = Style::new().bold();
-pub const DIM: Style = Style::new().dimmed();
+const DIM: Style = Style::new().dimmed();
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -99,7 +99,7 @@ pub fn age(since: Timestamp) -> String {
         .join(" ")
 }
 
-/// In UTC, as Kubernetes and the log have it, to the microsecond.
-pub fn instant(time: Timestamp) -> String {
-    format!("{time:.6}")
+/// A line of a timeline. The time is in UTC, as Kubernetes and the log have it, to the microsecond.
+pub fn stamped(time: Timestamp, text: &str) -> String {
+    format!("{}  {text}", paint(DIM, format!("{time:.6}")))
 }

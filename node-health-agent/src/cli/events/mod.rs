@@ -31,7 +31,7 @@ use tokio::{
 use self::{filter::Filter, record::Recording};
 use super::{
     client::{self, AgentArgs, NoAgent},
-    terminal::{self, BAD, DIM, Format, instant, json_line, paint},
+    terminal::{self, BAD, Format, json_line, paint, stamped},
 };
 use crate::{
     agent,
@@ -226,11 +226,8 @@ fn print(
     let subject = text::clean(pod.as_deref().or(device.as_deref()).unwrap_or("-"), 320);
     let text = text::clean(text, 4096);
     let text = if *failure { paint(BAD, text) } else { text };
-    Ok(writeln!(
-        out,
-        "{}  {kind:<8}  {subject:<15}  {text}",
-        paint(DIM, instant(time))
-    )?)
+    let line = format!("{kind:<8}  {subject:<15}  {text}");
+    Ok(writeln!(out, "{}", stamped(time, &line))?)
 }
 
 fn mark(out: &mut impl Write, format: Format, time: Timestamp, text: &str) -> anyhow::Result<()> {
@@ -239,11 +236,6 @@ fn mark(out: &mut impl Write, format: Format, time: Timestamp, text: &str) -> an
             out,
             &json!({"time": time, "kind": "lost", "failure": true, "text": text}),
         ),
-        Format::Text => Ok(writeln!(
-            out,
-            "{}  {}",
-            paint(DIM, instant(time)),
-            paint(BAD, text)
-        )?),
+        Format::Text => Ok(writeln!(out, "{}", stamped(time, &paint(BAD, text)))?),
     }
 }
