@@ -173,27 +173,10 @@ impl<W: Write> Replay<W> {
 
     fn step(&mut self, observation: &Observation) -> anyhow::Result<()> {
         let step = self.engine.step(observation);
-        for transition in step
-            .transitions
-            .iter()
-            .filter(|_| self.format == Format::Text)
-            .collect::<Vec<_>>()
-        {
-            let text = match transition {
-                Transition::Raised(alert) => describe("raised", alert),
-                Transition::Regraded(alert) => describe("now", alert),
-                Transition::Cleared { alert, .. } => format!(
-                    "{} {}",
-                    paint(GOOD, "cleared"),
-                    text::clean(&alert.title(), 512)
-                ),
-                Transition::Silence(Some(until)) => format!("silenced until {until:.0}"),
-                Transition::Silence(None) => "the silence ended".into(),
-                Transition::Overflow { bound, count } => {
-                    format!("the bound on {bound} has kept out {count}")
-                }
-            };
-            self.say(self.engine.now(), &text)?;
+        if self.format == Format::Text {
+            for transition in &step.transitions {
+                self.say(self.engine.now(), &describe_change(transition))?;
+            }
         }
         if step.changed {
             self.show_status()
@@ -224,6 +207,23 @@ impl<W: Write> Replay<W> {
                 progress.suspend(|| print(&mut self.out).and_then(|()| Ok(self.out.flush()?)))
             }
             None => print(&mut self.out),
+        }
+    }
+}
+
+fn describe_change(transition: &Transition) -> String {
+    match transition {
+        Transition::Raised(alert) => describe("raised", alert),
+        Transition::Regraded(alert) => describe("now", alert),
+        Transition::Cleared { alert, .. } => format!(
+            "{} {}",
+            paint(GOOD, "cleared"),
+            text::clean(&alert.title(), 512)
+        ),
+        Transition::Silence(Some(until)) => format!("silenced until {until:.0}"),
+        Transition::Silence(None) => "the silence ended".into(),
+        Transition::Overflow { bound, count } => {
+            format!("the bound on {bound} has kept out {count}")
         }
     }
 }
