@@ -71,6 +71,12 @@ impl Lab {
         ip(words)
     }
 
+    /// Runs each line as `ip` would, as fast as the kernel takes them. All must succeed.
+    #[track_caller]
+    pub fn ip_batch(&self, lines: &str) {
+        ip(&format!("-batch {}", self.write("batch", lines).display()));
+    }
+
     /// Runs a shell script in the scratch folder.
     #[track_caller]
     pub fn sh(&self, script: &str) -> Output {

@@ -180,7 +180,7 @@ fn flaps_that_netlink_merges_are_all_counted_and_old_ones_are_not() {
         port.name
     )
     .repeat(20);
-    let flap = || lab.ip(&format!("-batch {}", lab.write("flaps", &flaps).display()));
+    let flap = || lab.ip_batch(&flaps);
     let kernel_count = || {
         lab.sh("cat /sys/class/net/eth0/carrier_down_count")
             .ok()

@@ -50,7 +50,7 @@ fn replay(file: &Path, flags: &[&str]) -> node_health_tests::Output {
 /// Flaps a link `times` times as fast as the kernel takes it.
 fn storm(lab: &Lab, far_end: &str, times: usize) {
     let flaps = format!("link set {far_end} down\nlink set {far_end} up\n").repeat(times);
-    lab.ip(&format!("-batch {}", lab.write("storm", flaps).display()));
+    lab.ip_batch(&flaps);
 }
 
 #[test]
@@ -169,7 +169,7 @@ fn events_marks_where_the_kernel_or_the_recorder_lost_some() {
         agent.signal(Signal::STOP);
         // An MTU change is one message each, which no merging can hide.
         let changes = "link set eth0 mtu 2000\nlink set eth0 mtu 3000\n".repeat(2500);
-        lab.ip(&format!("-batch {}", lab.write("storm", changes).display()));
+        lab.ip_batch(&changes);
         let lost = |status: &node_health_tests::Status| {
             status.sensor("link")["lost"].as_u64() > Some(round * 1000)
         };
@@ -216,10 +216,7 @@ fn explain_keeps_its_evidence_through_a_storm_elsewhere_a_restart_and_a_reboot()
 
     let changes = "link set eth1 mtu 2000\nlink set eth1 mtu 3000\n".repeat(500);
     for _ in 0..10 {
-        lab.ip(&format!(
-            "-batch {}",
-            lab.write("storm", &changes).display()
-        ));
+        lab.ip_batch(&changes);
         agent.status();
     }
     storm(&lab, &cables[1].far, 5);
