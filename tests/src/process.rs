@@ -86,9 +86,18 @@ impl Output {
     /// The standard output as JSON. It must have succeeded.
     #[track_caller]
     pub fn json(self) -> Value {
-        let text = self.ok();
-        serde_json::from_str(&text).unwrap_or_else(|error| panic!("{error} in:\n{text}"))
+        parse_json(&self.ok())
     }
+
+    /// The same, with a value on each line.
+    #[track_caller]
+    pub fn json_lines(self) -> Vec<Value> {
+        self.ok().lines().map(parse_json).collect()
+    }
+}
+
+fn parse_json(text: &str) -> Value {
+    serde_json::from_str(text).unwrap_or_else(|error| panic!("{error} in:\n{text}"))
 }
 
 fn code(status: ExitStatus) -> i32 {

@@ -88,6 +88,13 @@ pub trait Health {
         Status(self.cli(&["status", "-o", "json"]).json())
     }
 
+    /// The last hour of `events`, with these filters.
+    #[track_caller]
+    fn past_events(&self, filters: &[&str]) -> Vec<Value> {
+        let events = ["events", "--since", "1h", "--no-follow", "-o", "json"];
+        self.cli(&[&events, filters].concat()).json_lines()
+    }
+
     #[track_caller]
     fn wait_for(&self, what: &str, done: impl Fn(&Status) -> bool) -> Status {
         wait::ok(what, || {

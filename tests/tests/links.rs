@@ -3,7 +3,6 @@
 use std::fs;
 
 use node_health_tests::{Agent, Health, Lab, wait};
-use serde_json::Value;
 
 const CONFIG: &str = "links: {include: [eth*]}\ndetectors: {LinkDown: {hold: 200ms}}";
 
@@ -38,24 +37,9 @@ fn assert_nothing_was_raised(lab: &Lab, agent: &Agent) {
 
 /// The devices of all link events that the agent has heard.
 fn devices_heard(agent: &Agent) -> Vec<String> {
-    let lines = agent
-        .cli(&[
-            "events",
-            "--since",
-            "1h",
-            "--no-follow",
-            "--kind",
-            "link",
-            "-o",
-            "json",
-        ])
-        .ok();
-    let device = |line| {
-        serde_json::from_str::<Value>(line).ok()?["device"]
-            .as_str()
-            .map(str::to_owned)
-    };
-    lines.lines().filter_map(device).collect()
+    let events = agent.past_events(&["--kind", "link"]);
+    let devices = events.iter().filter_map(|event| event["device"].as_str());
+    devices.map(str::to_owned).collect()
 }
 
 fn has_socket_filter(agent: &Agent) -> bool {

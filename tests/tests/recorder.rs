@@ -9,29 +9,9 @@ use node_health_tests::{
     process::Signal,
     wait,
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
 const CONFIG: &str = "links: {include: [eth*]}\ndetectors: {LinkDown: {hold: 200ms}}";
-
-fn json_lines(text: &str) -> Vec<Value> {
-    text.lines()
-        .map(|line| serde_json::from_str(line).expect("a line of JSON"))
-        .collect()
-}
-
-fn past(agent: &Agent, filters: &[&str]) -> Vec<Value> {
-    json_lines(
-        &agent
-            .cli(
-                &[
-                    &["events", "--since", "1h", "--no-follow", "-o", "json"],
-                    filters,
-                ]
-                .concat(),
-            )
-            .ok(),
-    )
-}
 
 fn record(agent: &Agent, file: &Path) -> Lines {
     let events = agent.stream(&["events", "--record", &file.to_string_lossy()]);
@@ -87,21 +67,22 @@ fn events_shows_the_past_and_then_the_present_with_the_kernels_time() {
 
     cables[0].plug();
     agent.wait_device("eth0", "healthy");
-    let of_eth0 = past(&agent, &["--device", "eth0"]);
+    let of_eth0 = agent.past_events(&["--device", "eth0"]);
     assert!(of_eth0.iter().all(|event| event["device"] == "eth0"));
     assert_eq!(
         of_eth0.last().unwrap()["fact"]["link"]["state"]["carrier"],
         true
     );
     assert!(
-        past(&agent, &["--device", "eth*", "--failures"])
+        agent
+            .past_events(&["--device", "eth*", "--failures"])
             .iter()
             .all(|event| event["failure"] == true)
     );
     assert_eq!(
         (
-            past(&agent, &["--kind", "pcie"]),
-            past(&agent, &["--pod", "web"])
+            agent.past_events(&["--kind", "pcie"]),
+            agent.past_events(&["--pod", "web"])
         ),
         (vec![], vec![])
     );
@@ -200,7 +181,7 @@ fn explain_keeps_its_evidence_through_a_storm_elsewhere_a_restart_and_a_reboot()
     assert_eq!(agent.cli(&["explain"]).ok(), "No alert stands.");
     cables[0].pull();
     agent.wait_alert("LinkDown");
-    let time = past(&agent, &["--failures"])[0]["time"]
+    let time = agent.past_events(&["--failures"])[0]["time"]
         .as_str()
         .unwrap()
         .parse::<jiff::Timestamp>()
@@ -222,7 +203,7 @@ fn explain_keeps_its_evidence_through_a_storm_elsewhere_a_restart_and_a_reboot()
     storm(&lab, &cables[1].far, 5);
     wait::until(
         "the event to be pushed out",
-        || past(&agent, &["--device", "eth0"]).len(),
+        || agent.past_events(&["--device", "eth0"]).len(),
         |lines| *lines == 1,
     );
     agent.stop();
@@ -280,7 +261,7 @@ fn replay_needs_no_root_and_gives_exactly_the_live_verdicts() {
     .ok();
     let as_nobody =
         "setpriv --reuid=65534 --regid=65534 --clear-groups ./node-health replay recording -o json";
-    let replayed = json_lines(&lab.sh(as_nobody).ok());
+    let replayed = lab.sh(as_nobody).json_lines();
     assert_eq!(
         (&replayed[0], replayed.last()),
         (&live[0].0, live.last().map(|status| &status.0))
@@ -300,13 +281,11 @@ fn replay_needs_no_root_and_gives_exactly_the_live_verdicts() {
         "lenient.yaml",
         "links: {include: [eth*]}\ndetectors: {LinkFlapping: {losses: 4}}",
     );
-    let otherwise = json_lines(
-        &replay(
-            &file,
-            &["-o", "json", "--config", &lenient.to_string_lossy()],
-        )
-        .ok(),
-    );
+    let otherwise = replay(
+        &file,
+        &["-o", "json", "--config", &lenient.to_string_lossy()],
+    )
+    .json_lines();
     assert!(!json!(otherwise).to_string().contains("LinkFlapping"));
     assert_eq!(otherwise.last().unwrap()["mode"], "active");
 }
