@@ -7,7 +7,7 @@ use node_health_tests::{
     api_server::{Account, Node},
     command,
     process::tool,
-    wait,
+    tools, wait,
 };
 use serde_json::{Value, json};
 
@@ -31,7 +31,7 @@ impl Rig {
         let lab = Lab::new();
         let api = ApiServer::new(&lab);
         api.create_node(NODE);
-        let render = Path::new(env!("CARGO_MANIFEST_DIR")).join("../deploy/render.sh");
+        let render = tools::checkout().join("deploy/render.sh");
         api.apply(
             &command(render)
                 .args(["--set", "config.amd.socket=/run/amd/s"])
