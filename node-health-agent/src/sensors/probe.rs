@@ -187,8 +187,9 @@ pub fn forward_log(ebpf: &mut Ebpf) -> impl Future<Output = std::convert::Infall
         .flatten();
     async move {
         // SAFETY: the logger owns its map's descriptor, and never swaps it.
-        let register = |log| unsafe { AsyncFd::register_with_interest(log, Interest::READABLE) };
-        if let Some(mut logger) = logger.and_then(|log| register(log).ok()) {
+        let register =
+            |log| unsafe { AsyncFd::register_with_interest(log, Interest::READABLE) }.ok();
+        if let Some(mut logger) = logger.and_then(register) {
             while let Ok(mut ready) = logger.readable_mut().await {
                 ready.get_inner_mut().flush();
                 ready.clear_ready();

@@ -26,7 +26,11 @@ pub(super) async fn run(port: &Port) -> Result<Infallible, Trouble> {
                 ports.scan();
             }
             let states = ports.states();
-            let counters = count.then(|| ports.counters()).unwrap_or_default();
+            let counters = if count {
+                ports.counters()
+            } else {
+                Default::default()
+            };
             (states, counters, ports)
         };
         let (states, counters);
