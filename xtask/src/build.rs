@@ -25,6 +25,10 @@ pub fn executable(build: &mut Command) -> Result<PathBuf> {
 
 /// The binary that we ship, for `x86_64` or `aarch64`. It needs no shared library.
 pub fn static_release(arch: &str) -> Result<PathBuf> {
+    static_binary("node-health-agent", "node-health", arch)
+}
+
+pub fn static_binary(package: &str, name: &str, arch: &str) -> Result<PathBuf> {
     let target = format!("{arch}-unknown-linux-gnu");
     let variable = |name| {
         format!("CARGO_TARGET_{target}_{name}")
@@ -33,7 +37,15 @@ pub fn static_release(arch: &str) -> Result<PathBuf> {
     };
     let mut build = cargo();
     build
-        .args(["build", "--locked", "--release", "--bin", "node-health"])
+        .args([
+            "build",
+            "--locked",
+            "--release",
+            "-p",
+            package,
+            "--bin",
+            name,
+        ])
         .args(["--target", &target])
         // This outranks every other source of flags. With `--target`, build scripts do not get it.
         .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static");

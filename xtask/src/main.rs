@@ -1,5 +1,6 @@
 //! Development tasks: `cargo xtask --help`.
 
+mod bench;
 mod build;
 mod ebpf;
 mod image;
@@ -48,6 +49,13 @@ enum Task {
     Package,
     /// Make this version's fixtures of the state file and a recording
     Fixtures,
+    /// Measure the static release binary beside its baselines; `--help` lists the benchmarks
+    #[command(disable_help_flag = true)]
+    Bench {
+        /// Benchmarks to run, and their options [default: all]
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
     /// Only get what the tests need
     Setup,
     /// Run rustfmt and clippy on all code with warnings denied, and check the licences
@@ -75,6 +83,7 @@ fn dispatch() -> Result<()> {
         Task::Soak { length } => tasks::soak(length),
         Task::Package => tasks::package(),
         Task::Fixtures => tasks::fixtures(),
+        Task::Bench { args } => bench::run(&args),
         Task::Setup => setup::for_tests(false),
         Task::Lint => tasks::lint(),
         Task::Image(args) => image::write(args),

@@ -97,7 +97,7 @@ fn rig(name: &str, agent: &Path) -> Result<Command> {
 }
 
 /// What the rigs need to know, as arguments for `env`, since sudo forgets the environment.
-fn rig_variables(agent: &Path) -> Result<Vec<String>> {
+pub fn rig_variables(agent: &Path) -> Result<Vec<String>> {
     let cache = path::absolute(tools::cache())?;
     let cache_home = cache.parent().unwrap_or(&cache);
     Ok(vec![

@@ -1,0 +1,81 @@
+//! What must run in a process of its own: this program, started again.
+
+use std::{
+    env,
+    io::{self, Write},
+    os::{fd::AsFd, unix::net::UnixStream},
+    path::PathBuf,
+    process::Command,
+};
+
+use anyhow::Result;
+use node_health_agent::{agent::runtime, sensors::netlink};
+use node_health_tests::{Process, command};
+use rustix::io::Errno;
+
+use crate::{client, network, probes, tax};
+
+#[derive(clap::Subcommand)]
+pub enum Helper {
+    /// The bare netlink reader: sends one byte for each change of one link's carrier
+    #[command(hide = true)]
+    Relay { index: u32, socket: PathBuf },
+    /// The same, but it patches a Node
+    #[command(hide = true)]
+    Patcher { index: u32, kubeconfig: PathBuf },
+    /// Prints the seconds that a spawn takes
+    #[command(hide = true)]
+    Spawner,
+    /// Prints the runs of an agent's probes during a script
+    #[command(hide = true)]
+    Counter { pid: u32, script: String },
+}
+
+impl Helper {
+    pub fn run(&self) -> Result<()> {
+        match self {
+            Self::Relay { index, socket } => {
+                let mut client = UnixStream::connect(socket)?;
+                follow(*index, |carrier| Ok(client.write_all(&[carrier.into()])?))
+            }
+            Self::Patcher { index, kubeconfig } => {
+                let runtime = runtime()?;
+                let nodes = runtime.block_on(client::nodes(kubeconfig))?;
+                let patch = |carrier: bool| {
+                    let links = [(client::LINK, !carrier)];
+                    runtime.block_on(client::mark(&nodes, client::BARE_NODE, &links))
+                };
+                patch(true)?;
+                follow(*index, patch)
+            }
+            Self::Spawner => tax::print_spawn_time(),
+            Self::Counter { pid, script } => probes::print_runs(*pid, script),
+        }
+    }
+}
+
+pub fn this_program() -> Result<Command> {
+    Ok(command(env::current_exe()?))
+}
+
+/// Starts `relay` or `patcher`, which reads this netlink socket as its standard input.
+pub fn start(mut helper: Command, socket: impl AsFd, log: PathBuf) -> Result<Process> {
+    helper.stdin(socket.as_fd().try_clone_to_owned()?);
+    Ok(Process::spawn(&mut helper, &log))
+}
+
+fn follow(index: u32, mut tell: impl FnMut(bool) -> Result<()>) -> Result<()> {
+    let (socket, mut buffer, mut last) = (io::stdin(), vec![0; 32 * 1024], true);
+    loop {
+        let length = match rustix::io::read(&socket, &mut buffer[..]) {
+            Err(Errno::NOBUFS) => continue,
+            length => length?,
+        };
+        for (_, payload) in netlink::messages(&buffer[..length]) {
+            if network::carrier_in(payload) == Some((index, !last)) {
+                last = !last;
+                tell(last)?;
+            }
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! What the agent costs at its start and at rest, beside Prometheus's node exporter.
+
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use node_health_agent::{
+    agent::runtime,
+    proto::v1::{GetRequest, health_client::HealthClient},
+};
+use node_health_tests::{Agent, ApiServer, Health, Lab, Process, agent::Builder, command, wait};
+
+use crate::{
+    Options, client,
+    network::Cable,
+    report::{self, MIB, size, time},
+    samples::Samples,
+    usage,
+};
+
+const NODE: &str = "node";
+const EXPORTER: &str = "127.0.0.1:9100";
+const SCRAPE_EVERY: Duration = Duration::from_secs(15);
+
+fn agent_on(lab: &Lab, api: &ApiServer) -> Builder {
+    let agent = Agent::builder(lab).config("links: {include: ['eth*']}");
+    agent.kubernetes(NODE, &api.kubeconfig())
+}
+
+fn node(lab: &Lab) -> Result<ApiServer> {
+    Cable::many(lab, "eth", 8)?;
+    let api = ApiServer::new(lab);
+    api.create_node(NODE);
+    Ok(api)
+}
+
+fn exporter(lab: &Lab) -> Process {
+    let mut exporter = command("prometheus-node-exporter");
+    exporter.arg(format!("--web.listen-address={EXPORTER}"));
+    Process::spawn(&mut exporter, &lab.path("exporter.log"))
+}
+
+/// Asks for gzip, as Prometheus does.
+fn scrape() -> Result<()> {
+    let mut stream = TcpStream::connect(EXPORTER)?;
+    stream.write_all(b"GET /metrics HTTP/1.0\r\nAccept-Encoding: gzip\r\n\r\n")?;
+    let mut reply = Vec::new();
+    stream.read_to_end(&mut reply)?;
+    ensure!(reply.starts_with(b"HTTP/1.0 200"), "the scrape failed");
+    Ok(())
+}
+
+pub fn at_rest(options: &Options) -> Result<()> {
+    let lab = Lab::new();
+    let api = node(&lab)?;
+    let (agent, exporter) = (agent_on(&lab, &api).start(), exporter(&lab));
+    api.wait_condition(NODE, "NetworkLinkProblem", "False");
+    wait::ok("the node exporter", scrape);
+    // The threads that loaded the probes end after 10 s.
+    sleep(SCRAPE_EVERY);
+
+    let both = |read: &dyn Fn(u32) -> Result<f64>| -> Result<_> {
+        Ok([read(agent.pid())?, read(exporter.pid())?])
+    };
+    let (began, before) = (Instant::now(), both(&usage::cpu)?);
+    for _ in 0..options.trials(4) {
+        scrape()?;
+        sleep(SCRAPE_EVERY);
+    }
+    let (minutes, after) = (began.elapsed().as_secs_f64() / 60.0, both(&usage::cpu)?);
+
+    let theirs = |figure| format!("{figure} (node exporter)");
+    let [ours, other] = both(&|pid| usage::memory(pid, "VmRSS"))?;
+    let met = ours < 12.0 * MIB;
+    report::judged("Resident", size(ours), theirs(size(other)), "12 MiB", met);
+    let [ours, other] = both(&|pid| usage::memory(pid, "RssAnon"))?;
+    report::figure("Of that, not file pages", size(ours), size(other));
+    let maps = usage::descriptors(agent.pid())?;
+    let locked = maps.iter().filter_map(|info| usage::field(info, "memlock"));
+    report::figure("eBPF maps and programs", size(locked.sum()), "");
+    let [ours, other] = [0, 1].map(|side| (after[side] - before[side]) / minutes);
+    let met = ours < 0.002;
+    report::judged("CPU a minute", time(ours), theirs(time(other)), "2 ms", met);
+
+    // The agent unmaps its code after the start, and this brings back what it needs for its work.
+    lab.ip("link set far-eth0 down");
+    api.wait_condition(NODE, "NetworkLinkProblem", "True");
+    agent.wait_alert("LinkDown");
+    sleep(Duration::from_secs(1));
+    let used = usage::memory(agent.pid(), "VmRSS")?;
+    let measure = "Resident after a fault and a `status`";
+    report::judged(measure, size(used), "", "12 MiB", used < 12.0 * MIB);
+    Ok(())
+}
+
+pub fn start(options: &Options) -> Result<()> {
+    let lab = Lab::new();
+    let api = node(&lab)?;
+    let runtime = runtime()?;
+    let socket = lab.path("health.sock");
+    let verdict = async || {
+        let mut health = HealthClient::new(client::channel(&socket).await?);
+        let state = health.get(GetRequest {}).await?.into_inner().state;
+        ensure!(state == "healthy", "the first verdict is {state}");
+        Ok(())
+    };
+    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    for _ in 0..options.trials(20) {
+        let agent = agent_on(&lab, &api).args(["--socket"]).args([&socket]);
+        let spawn = || Process::spawn(&mut agent.command(), &lab.path("agent.log"));
+        ours.push(first_answer(spawn, || runtime.block_on(verdict()))?);
+        theirs.push(first_answer(|| exporter(&lab), scrape)?);
+    }
+    let column =
+        |at: usize| [&ours, &theirs].map(|runs| Samples::from_iter(runs.iter().map(|run| run[at])));
+    let [ours, theirs] = column(0);
+    report::judged(
+        "To the first verdict, median and slowest",
+        format!("{}, {}", time(ours.median()), time(ours.max())),
+        format!(
+            "{}, {} (node exporter's first scrape)",
+            time(theirs.median()),
+            time(theirs.max())
+        ),
+        "1 s",
+        ours.max() < 1.0,
+    );
+    let [ours, theirs] = column(1).map(|peaks| peaks.max());
+    let met = ours < 50.0 * MIB;
+    report::judged("Peak resident", size(ours), size(theirs), "50 MiB", met);
+    Ok(())
+}
+
+/// The seconds until a new process answers, and its peak of memory by a moment later.
+fn first_answer(spawn: impl Fn() -> Process, ask: impl Fn() -> Result<()>) -> Result<[f64; 2]> {
+    let began = Instant::now();
+    let process = spawn();
+    while let Err(error) = ask() {
+        ensure!(began.elapsed() < Duration::from_secs(30), error);
+        sleep(Duration::from_millis(1));
+    }
+    let took = began.elapsed().as_secs_f64();
+    sleep(Duration::from_millis(100));
+    Ok([took, usage::memory(process.pid(), "VmHWM")?])
+}

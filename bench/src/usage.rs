@@ -1,0 +1,71 @@
+//! What a process uses, by the kernel's own accounts.
+
+use std::{fs, hint::black_box, io};
+
+use anyhow::{Context, Result, ensure};
+use rustix::time::{ClockId, clock_gettime};
+
+/// A number from a file of `name: value` lines.
+pub fn field(text: &str, name: &str) -> Option<f64> {
+    let value = |line| str::strip_prefix(line, name)?.strip_prefix(':');
+    let mut words = text.lines().find_map(value)?.split_whitespace();
+    words.next()?.parse().ok()
+}
+
+/// Bytes, of a line of `/proc/<pid>/status` such as `VmRSS`.
+pub fn memory(pid: u32, name: &str) -> Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+    Ok(1024.0 * field(&status, name).with_context(|| format!("process {pid} has no {name}"))?)
+}
+
+/// Seconds on a CPU. Unlike `/proc`, the clock counts nanoseconds, and threads that have ended.
+pub fn cpu(pid: u32) -> Result<f64> {
+    let mut clock = 0;
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: each call writes only to the variable that it is given.
+    let read = unsafe {
+        libc::clock_getcpuclockid(pid.cast_signed(), &raw mut clock) == 0
+            && libc::clock_gettime(clock, &raw mut time) == 0
+    };
+    ensure!(read, "process {pid} has ended");
+    Ok(time.tv_sec as f64 + time.tv_nsec as f64 / 1e9)
+}
+
+/// Seconds that `work` keeps this thread on a CPU, which leaves out other processes' turns.
+pub fn busy<T>(work: impl FnOnce() -> T) -> f64 {
+    let now = || clock_gettime(ClockId::ThreadCPUTime);
+    let began = now();
+    black_box(work());
+    let took = now() - began;
+    took.tv_sec as f64 + took.tv_nsec as f64 / 1e9
+}
+
+/// How often the live threads have gone to sleep, and so how often they were woken.
+pub fn wakeups(pid: u32) -> Result<f64> {
+    let threads = files(&format!("/proc/{pid}/task"), "/status")?;
+    let sleeps = |status: &String| field(status, "voluntary_ctxt_switches");
+    Ok(threads.iter().filter_map(sleeps).sum())
+}
+
+/// What the kernel says of each open file.
+pub fn descriptors(pid: u32) -> io::Result<Vec<String>> {
+    files(&format!("/proc/{pid}/fdinfo"), "")
+}
+
+fn files(folder: &str, suffix: &str) -> io::Result<Vec<String>> {
+    // An entry may go while we look.
+    let read = |entry: fs::DirEntry| {
+        fs::read_to_string(format!("{}{suffix}", entry.path().display())).ok()
+    };
+    Ok(fs::read_dir(folder)?.flatten().filter_map(read).collect())
+}
+
+/// Bytes that this process has allocated and not freed.
+pub fn heap() -> f64 {
+    // SAFETY: it takes no argument, and only reads the allocator's counts.
+    let info = unsafe { libc::mallinfo2() };
+    (info.uordblks + info.hblkhd) as f64
+}
