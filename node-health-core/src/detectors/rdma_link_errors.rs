@@ -224,7 +224,15 @@ impl Detector for RdmaLinkErrors {
     }
 
     fn on_timer(&mut self, subject: &Subject, cx: &mut Context<'_>) {
-        cx.clear(&RDMA_LINK_ERRORS, subject);
+        // A counter at its maximum is quiet however bad the cable is.
+        let (port, counter) = subject.part.split_once(' ').unwrap_or_default();
+        let history = self.ports.get(&Subject::part(subject.target.clone(), port));
+        let mut values = history.iter().flat_map(|history| &history.values);
+        if values.any(|(own, value)| own.as_str() == counter && *value == own.maximum()) {
+            cx.wake_at(subject, Some(cx.now.boot + cx.config.span(WINDOW)));
+        } else {
+            cx.clear(&RDMA_LINK_ERRORS, subject);
+        }
     }
 
     fn on_release(&mut self, _: &str, subject: &Subject, _: &mut Context<'_>) {

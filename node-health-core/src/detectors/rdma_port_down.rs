@@ -14,7 +14,7 @@ use crate::{
         Fact,
         hardware::{HardwareFact, RdmaPort},
     },
-    ids::Subject,
+    ids::{PciAddress, Subject},
     inventory::{Inventory, link::Phase, links::LinkChange},
     sensor::Sensor,
     time::{BootTime, Span},
@@ -93,6 +93,24 @@ pub(super) fn is_excluded(port: &RdmaPort, cx: &Context<'_>) -> bool {
     })
 }
 
+/// For a port that is absent. Unloading its driver mends no cable, so its alert lasts while the
+/// adapter is the node's.
+fn end_if_removed(subject: &Subject, cx: &mut Context<'_>) {
+    let device = subject
+        .target
+        .parse()
+        .ok()
+        .and_then(|address| cx.inventory.pci.get(address));
+    if device.is_none_or(|device| {
+        device
+            .driver
+            .as_ref()
+            .is_some_and(|name| name.contains("vfio"))
+    }) {
+        cx.clear(&RDMA_PORT_DOWN, subject);
+    }
+}
+
 impl RdmaPortDown {
     fn on_ports(&mut self, ports: &[RdmaPort], cx: &mut Context<'_>) {
         if ports.len() > MAX_PORTS {
@@ -101,10 +119,9 @@ impl RdmaPortDown {
         let ports = ports.iter().take(MAX_PORTS);
         let now = ports.map(|port| (port.subject(), port.clone())).collect();
         let before = std::mem::replace(&mut self.present, now);
-        // Orderly removal ends a port's alert. One that has not appeared since a reboot keeps it.
         for subject in before.keys().filter(|id| !self.present.contains_key(id)) {
             self.down.remove(subject);
-            cx.clear(&RDMA_PORT_DOWN, subject);
+            end_if_removed(subject, cx);
         }
         if self.used.len() > 2 * MAX_PORTS {
             self.used.retain(|id| self.present.contains_key(id));
@@ -189,6 +206,14 @@ impl Detector for RdmaPortDown {
                 self.used.extend(cx.subjects(&RDMA_PORT_DOWN));
             }
             Fact::Hardware(HardwareFact::RdmaPorts(ports)) => self.on_ports(ports, cx),
+            Fact::Hardware(HardwareFact::Topology(_)) => {
+                for subject in cx.subjects(&RDMA_PORT_DOWN) {
+                    let on_pci = subject.target.parse::<PciAddress>().is_ok();
+                    if on_pci && !self.present.contains_key(&subject) {
+                        end_if_removed(&subject, cx);
+                    }
+                }
+            }
             Fact::Config(_) => self.judge_all(cx),
             _ => {}
         }

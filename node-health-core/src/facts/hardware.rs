@@ -123,6 +123,17 @@ words! {
     }
 }
 
+impl RdmaCounter {
+    /// InfiniBand's error counters stop there; they do not wrap.
+    pub const fn maximum(self) -> u64 {
+        match self {
+            Self::Symbol => 0xffff,
+            Self::Recovery | Self::Downed => 0xff,
+            Self::Integrity | Self::Overrun => 0xf,
+        }
+    }
+}
+
 /// Those that could be read.
 pub type RdmaCounters = std::collections::BTreeMap<RdmaCounter, u64>;
 

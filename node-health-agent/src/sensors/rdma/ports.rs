@@ -53,6 +53,12 @@ impl Ports {
             if device.join("device/physfn").exists() || parent.contains(".sf.") {
                 continue;
             }
+            // A second device of one function, such as mlx5's for subnet management, has the
+            // same cable, and would share the first one's history.
+            let pci = parent.parse().ok();
+            if pci.is_some() && self.ports.iter().any(|entry| entry.port.pci == pci) {
+                continue;
+            }
             let numbers = sysfs::list(device.join("ports")).unwrap_or_default();
             for number in numbers.iter().filter_map(|number| number.parse().ok()) {
                 let folder = device.join(format!("ports/{number}"));
@@ -61,7 +67,7 @@ impl Ports {
                     Some(index) => before.swap_remove(index),
                     None => Entry::new(folder, name.as_str().into(), number),
                 };
-                entry.port.pci = parent.parse().ok();
+                entry.port.pci = pci;
                 self.ports.push(entry);
             }
         }
@@ -185,18 +191,9 @@ impl Entry {
                 );
             }
         }
-        let is_full = |counter: &RdmaCounter| values.get(counter) == Some(&maximum(*counter));
+        let is_full = |counter: &RdmaCounter| values.get(counter) == Some(&counter.maximum());
         self.full = RdmaCounter::ALL.iter().copied().find(is_full);
         values
-    }
-}
-
-/// InfiniBand's error counters stop there; they do not wrap.
-const fn maximum(counter: RdmaCounter) -> u64 {
-    match counter {
-        RdmaCounter::Symbol => 0xffff,
-        RdmaCounter::Recovery | RdmaCounter::Downed => 0xff,
-        RdmaCounter::Integrity | RdmaCounter::Overrun => 0xf,
     }
 }
 
@@ -212,13 +209,13 @@ mod tests {
 
     const PORT: &str = "class/infiniband/mlx5_0/ports/1";
 
-    /// An Active InfiniBand port, and a VF of it.
+    /// An Active InfiniBand port, with a VF and a second device that do not count.
     fn adapter() -> (Sysfs, Ports) {
         let sys = Sysfs::new();
         let pf = sys.pci("0000:01:00.0", 0x02_0700, "15B3:1021");
         let vf = sys.pci("0000:01:00.2", 0x02_0700, "15B3:101E");
         sys.link(&format!("{vf}/physfn"), &pf);
-        for (name, device) in [("mlx5_0", &pf), ("mlx5_1", &vf)] {
+        for (name, device) in [("mlx5_0", &pf), ("mlx5_1", &vf), ("smi0", &pf)] {
             sys.link(&format!("class/infiniband/{name}/device"), device);
             let port = format!("class/infiniband/{name}/ports/1");
             sys.write(&format!("{port}/state"), "4: ACTIVE");

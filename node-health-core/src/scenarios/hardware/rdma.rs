@@ -207,3 +207,27 @@ fn errors_count_across_a_restart_but_not_across_a_gap_longer_than_the_window() {
         assert_eq!(sim.alerts().len(), alerts);
     }
 }
+
+#[test]
+fn an_alert_lasts_while_its_counter_is_stuck_at_its_maximum() {
+    let mut sim = with_port(HCA);
+    read(&mut sim, &[(Integrity, 15)]);
+    sim.wait(Span::mins(600));
+    sim.assert_one("critical", ERRORS, HCA);
+    read(&mut sim, &[]);
+    sim.wait(Span::mins(60));
+    sim.assert_none();
+}
+
+#[test]
+fn a_dead_port_keeps_its_alert_without_its_driver_until_the_adapter_is_gone() {
+    let mut sim = with_port(PCI0);
+    set(&mut sim, PCI0, false);
+    sim.wait(Span::secs(3));
+    sim.hardware(HardwareFact::RdmaPorts(Vec::new()));
+    sim.scan(&[]);
+    sim.wait(Span::mins(60));
+    sim.assert_one("critical", DOWN, PCI0);
+    sim.scan(&[PCI0, VF]);
+    sim.assert_none();
+}
