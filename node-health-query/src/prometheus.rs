@@ -82,6 +82,10 @@ fn connect(args: &Gauge) -> Result<Endpoint> {
     let (ca, identity) = (&args.prometheus_root_ca, &args.common.client_cert);
     let mut server =
         Endpoint::tcp(url, ca.as_deref(), identity.as_deref()).context("prometheus")?;
+    ensure!(
+        ca.is_none() || server.is_tls(),
+        "--prometheus-root-ca needs HTTPS, but the endpoint says http://"
+    );
     if let Some(path) = &args.prometheus_bearer_token {
         server.authorize(Token::read(path).context("--prometheus-bearer-token")?);
     }

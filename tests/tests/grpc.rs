@@ -129,6 +129,25 @@ fn amds_list_follows_the_link_and_the_off_switches() {
 }
 
 #[test]
+fn a_socket_whose_file_is_removed_is_made_anew() {
+    let lab = Lab::new();
+    let amd = lab.path("amd.socket");
+    let agent = Agent::with_config(&lab, &format!("amd: {{socket: {}}}", amd.display()));
+    for (socket, method) in [
+        (amd, AMD_LIST),
+        (agent.socket(), "nodehealth.v1.Health/Get"),
+    ] {
+        for _ in 0..2 {
+            wait::ok("an answer", || {
+                Grpc::unix(&socket).call(method, "{}").result()
+            });
+            std::fs::remove_file(&socket).unwrap();
+            wait::until("the socket", || socket.exists(), |exists| *exists);
+        }
+    }
+}
+
+#[test]
 fn amds_socket_is_left_to_whoever_answers_on_it() {
     let lab = Lab::new();
     let socket = lab.path("amd.socket");

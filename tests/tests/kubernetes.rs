@@ -292,10 +292,17 @@ fn each_off_switch_takes_our_marks_off_the_node_once() {
     rig.api
         .kubectl(&["label", "node", NODE, "node-health/network=unhealthy"])
         .ok();
+    let annotations = [
+        "node-health/clear=LinkDown",
+        "node-health/silence-until=2999-01-01T00:00:00Z",
+    ];
     rig.api
-        .kubectl(&["annotate", "node", NODE, "node-health/clear=LinkDown"])
+        .kubectl(&[&["annotate", "node", NODE], &annotations[..]].concat())
         .ok();
-    rig.agent.wait_no_alert("LinkDown");
+    let status = rig
+        .agent
+        .wait_for("the silence", |status| status["silencedUntil"].is_string());
+    assert_eq!(status.alert_ids(), ["LinkDown"]);
     let node = rig.api.node(NODE);
     assert_eq!(
         (

@@ -288,6 +288,12 @@ fn replay_needs_no_root_and_gives_exactly_the_live_verdicts() {
     .json_lines();
     assert!(!json!(otherwise).to_string().contains("LinkFlapping"));
     assert_eq!(otherwise.last().unwrap()["mode"], "active");
+    let demanding = lab.write("demanding.yaml", "links: {expected: [eth7]}");
+    assert!(
+        replay(&file, &["--config", &demanding.to_string_lossy()])
+            .ok()
+            .contains("LinkMissing on eth7")
+    );
 }
 
 #[test]
@@ -314,6 +320,12 @@ fn a_cut_off_last_line_is_tolerated_and_other_damage_is_reported_with_its_line()
         cut.code == 0 && cut.stderr.contains("is cut off"),
         "{}",
         cut.stderr
+    );
+    let empty = r#"{"format":"node-health-recording","version":1,"missed":0,"state":{}}"#;
+    assert!(
+        replay(&lab.write("empty", empty), &[])
+            .stderr
+            .contains("line 1: it is damaged")
     );
     let (header, rest) = whole.split_once('\n').unwrap();
     let damaged = replay(

@@ -204,7 +204,12 @@ async fn obey_clear(nodes: &Api<Node>, name: &str, seen: &Seen, hub: &Handle) {
                 node.metadata.resource_version.clone(),
             ))
         };
-        let asked = node.borrow_and_update().as_ref().and_then(read);
+        // Switched off, we could not remove it, and would obey it again at every start.
+        let asked = node
+            .borrow_and_update()
+            .as_ref()
+            .and_then(read)
+            .filter(|_| mode == Mode::Active);
         let ids = asked.as_ref().map(|(ids, _)| ids.clone());
         if std::mem::replace(&mut obeyed, ids) != obeyed {
             for id in obeyed
@@ -222,7 +227,7 @@ async fn obey_clear(nodes: &Api<Node>, name: &str, seen: &Seen, hub: &Handle) {
             }
         }
         let mut retry = None;
-        if let Some((_, version)) = asked.filter(|_| mode == Mode::Active) {
+        if let Some((_, version)) = asked {
             // With the version, so that a request made meanwhile is not removed unread.
             let patch =
                 json!({"metadata": {"resourceVersion": version, "annotations": {key: null}}});

@@ -41,7 +41,7 @@ async fn serve(path: &Path, hub: &Handle) -> anyhow::Result<()> {
     let service = MetricsServiceServer::new(Service(hub.snapshots().await));
     let routes = Routes::new(service.max_decoding_message_size(MAX_REQUEST_BYTES));
     socket
-        .serve(with_reflection(routes, &[amd::DESCRIPTORS])?.into_axum_router())
+        .serve_in_place(with_reflection(routes, &[amd::DESCRIPTORS])?.into_axum_router())
         .await
 }
 

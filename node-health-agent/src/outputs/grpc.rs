@@ -47,7 +47,9 @@ pub async fn serve(socket: Socket, hub: Handle) -> anyhow::Result<()> {
         ],
     )?;
     let router = routes.into_axum_router().merge(metrics::router(&hub));
-    socket.serve(router.fallback(server::not_found)).await
+    socket
+        .serve_in_place(router.fallback(server::not_found))
+        .await
 }
 
 /// Adds both versions of reflection, since clients are split between them.

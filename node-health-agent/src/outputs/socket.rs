@@ -7,10 +7,13 @@ use std::{
         net::UnixListener,
     },
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use anyhow::{Context, anyhow, bail, ensure};
 use axum::Router;
+use futures_util::StreamExt;
+use inotify::{Inotify, WatchMask};
 use rustix::{
     fs::{Mode, fchmod},
     io::Errno,
@@ -18,8 +21,14 @@ use rustix::{
         AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, connect, listen, socket_with,
     },
 };
+use tokio::time::sleep;
 
 use super::server;
+
+/// How often to look at a socket's file that cannot be watched.
+const POLL: Duration = Duration::from_secs(10);
+
+const HANDOVER: Duration = Duration::from_millis(200);
 
 /// Its file goes when it is dropped.
 pub struct Socket {
@@ -72,8 +81,44 @@ impl Socket {
     }
 
     /// False once someone has removed or replaced its file.
-    pub fn is_in_place(&self) -> bool {
+    fn is_in_place(&self) -> bool {
         fs::symlink_metadata(&self.path).is_ok_and(|file| file.ino() == self.inode)
+    }
+
+    /// Serves, and makes the socket anew if its file goes: to a client, no socket means no fault.
+    pub async fn serve_in_place(mut self, router: Router) -> anyhow::Result<()> {
+        loop {
+            tokio::select! {
+                result = self.serve(router.clone()) => return result,
+                () = self.displaced() => {}
+            }
+            tracing::warn!("{} was removed or replaced", self.path.display());
+            self = Self::bind(&self.path)?;
+        }
+    }
+
+    async fn displaced(&self) {
+        let watch = || {
+            let inotify = Inotify::init()?;
+            // An unlink shows as a change of the file's link count.
+            inotify
+                .watches()
+                .add(&self.path, WatchMask::ATTRIB | WatchMask::MOVE_SELF)?;
+            inotify.into_event_stream([0; 256])
+        };
+        let mut events = watch().ok();
+        while self.is_in_place() {
+            match &mut events {
+                Some(stream) => {
+                    if !matches!(stream.next().await, Some(Ok(_))) {
+                        events = None;
+                    }
+                }
+                None => sleep(POLL).await,
+            }
+        }
+        // Whoever removed it may be about to put a socket of their own there.
+        sleep(HANDOVER).await;
     }
 
     /// Serves until it is dropped, which ends the connections too.

@@ -182,6 +182,8 @@ pub async fn follow(hub: Handle, since: Span) -> impl Stream<Item = Line> {
             (lines, *recorder.count.borrow(), recorder.count.subscribe())
         })
         .await;
+    // With a survey at its start, a recording can be judged by a config that expects other links.
+    hub.requests.link.send_modify(|_| ());
     let rest = stream::unfold((hub, next, count), |(hub, next, mut count)| async move {
         count.wait_for(|count| *count > next).await.ok()?;
         let (lines, next) = hub

@@ -68,7 +68,11 @@ impl Line {
             Marks {
                 format: Some(_), ..
             } => {
-                let header = serde_json::from_slice(line).map_err(damage)?;
+                let header: Box<Header> = serde_json::from_slice(line).map_err(damage)?;
+                ensure!(
+                    header.state.has_started(),
+                    "it is damaged: its state is empty"
+                );
                 Ok(Self::Header(header))
             }
             Marks {

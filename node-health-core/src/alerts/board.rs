@@ -237,6 +237,20 @@ impl Entry {
         })
     }
 
+    /// A bond is taken apart by a reboot or an ifdown, which must not make a dead member critical.
+    fn is_redundant(&self, subject: &Subject, at: &Circumstances<'_>) -> bool {
+        let links = &at.inventory.links;
+        let was = self
+            .alert
+            .as_ref()
+            .is_some_and(|alert| alert.softened == Some(Softened::Redundant));
+        links.is_redundant(subject, at.config)
+            || was
+                && links
+                    .get(subject)
+                    .is_some_and(|link| link.phase.is_undecided())
+    }
+
     fn softened(
         &self,
         kind: &AlertKind,
@@ -248,8 +262,7 @@ impl Entry {
             Some(Softened::Doubtful)
         } else if finding.severity != Severity::Critical {
             None
-        } else if kind.covered_by_redundancy && at.inventory.links.is_redundant(subject, at.config)
-        {
+        } else if kind.covered_by_redundancy && self.is_redundant(subject, at) {
             Some(Softened::Redundant)
         } else if at.silenced && !self.alert.as_ref().is_some_and(Alert::is_critical) {
             Some(Softened::Silenced)

@@ -39,6 +39,10 @@ pub trait Detector: Default {
     /// fault is known to be still there.
     fn on_release(&mut self, id: &str, subject: &Subject, cx: &mut Context<'_>) {}
 
+    /// A silence is ending, and the alerts that it softened are about to count in full. Drop what
+    /// was only the planned work's doing.
+    fn on_silence_end(&mut self, cx: &mut Context<'_>) {}
+
     /// For `explain`, such as "2 of 3 losses in 10m".
     fn pending(&self, now: BootTime, config: &Config, inventory: &Inventory) -> Vec<Pending> {
         Vec::new()
@@ -80,6 +84,12 @@ impl Context<'_> {
         self.board
             .alert(SmolStr::new_static(kind.id), target)
             .is_some()
+    }
+
+    /// Whether that alert is critical for the node.
+    pub fn is_critical(&self, kind: &AlertKind, target: &Target) -> bool {
+        let alert = self.board.alert(SmolStr::new_static(kind.id), target);
+        alert.is_some_and(|alert| alert.is_critical())
     }
 
     /// Every subject with a finding of this kind. It looks at all alerts, so it is not for each event.
@@ -180,6 +190,11 @@ macro_rules! list {
                     cx.owner = stringify!($name);
                     self.$name.on_release(id, subject, cx);
                 })+
+            }
+
+            pub(crate) fn on_silence_end(&mut self, cx: &mut Context<'_>) {
+                $(cx.owner = stringify!($name);
+                self.$name.on_silence_end(cx);)+
             }
 
             pub(crate) fn pending(

@@ -29,7 +29,7 @@ pub(crate) static LINK_DOWN: AlertKind = AlertKind {
     clears: "carrier held for {hold}",
     advice: "Check the cable, the transceivers and the switch port; `ethtool` on the interface \
              may give the reason. A reboot will not help. If the port is meant to be unplugged, \
-             run `node-health alert clear LinkDown`.",
+             run `node-health alert clear LinkDown --target IFACE`.",
     tenant_message: "A network link of this node is down.",
     survives_reboot: true,
     covered_by_redundancy: true,
@@ -64,6 +64,15 @@ impl Detector for LinkDown {
 
     fn on_timer(&mut self, subject: &Subject, cx: &mut Context<'_>) {
         cx.clear(&LINK_DOWN, subject);
+    }
+
+    fn on_silence_end(&mut self, cx: &mut Context<'_>) {
+        for subject in cx.subjects(&LINK_DOWN) {
+            let is_back = cx.inventory.links.phase(&subject) == Some(Phase::Up);
+            if is_back && !cx.is_critical(&LINK_DOWN, &subject.target) {
+                cx.clear(&LINK_DOWN, &subject);
+            }
+        }
     }
 
     fn pending(&self, _: BootTime, config: &Config, inventory: &Inventory) -> Vec<Pending> {

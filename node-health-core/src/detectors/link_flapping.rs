@@ -147,6 +147,32 @@ impl Detector for LinkFlapping {
         self.on_timer(subject, cx);
     }
 
+    /// The losses still warn, but it takes new episodes to make them critical.
+    fn on_silence_end(&mut self, cx: &mut Context<'_>) {
+        for (subject, history) in &mut self.links {
+            if !cx.is_critical(&LINK_FLAPPING, &subject.target) {
+                history.episodes.clear();
+            }
+        }
+        for subject in cx.subjects(&LINK_FLAPPING) {
+            let softened = !cx.is_critical(&LINK_FLAPPING, &subject.target);
+            if let Some(finding) = cx
+                .finding(&LINK_FLAPPING, &subject)
+                .filter(|_| softened)
+                .cloned()
+            {
+                cx.raise(
+                    &LINK_FLAPPING,
+                    &subject,
+                    Finding {
+                        severity: Severity::Warning,
+                        ..finding
+                    },
+                );
+            }
+        }
+    }
+
     fn pending(&self, now: BootTime, config: &Config, _: &Inventory) -> Vec<Pending> {
         let (window, needed) = (config.span(WINDOW), config.count(LOSSES));
         let counts = pairs::sorted(&self.links)

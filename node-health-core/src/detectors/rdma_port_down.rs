@@ -42,7 +42,7 @@ static RDMA_PORT_DOWN: AlertKind = AlertKind {
     clears: "Active held for {hold}",
     advice: "See `ibstat` or `rdma link`. A port in Polling or Disabled has no signal: check the \
              cable and the switch port. One in INIT waits for the subnet manager. If the port is \
-             meant to be unplugged, run `node-health alert clear RdmaPortDown`.",
+             meant to be unplugged, run `node-health alert clear RdmaPortDown --target TARGET`.",
     tenant_message: "An RDMA port of this node is down.",
     survives_reboot: true,
     covered_by_redundancy: true,

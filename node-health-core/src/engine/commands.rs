@@ -45,16 +45,20 @@ impl Engine {
                 format!("no alert {id:?} stands{on}; `node-health status` lists those that do");
             return Err(Refusal::NotFound(problem));
         }
-        let (mut lines, mut still_present) = (Vec::new(), false);
+        let mut unplugged = Vec::new();
         for subject in &subjects {
             let phase = self.inventory.links.get(subject).map(|link| link.phase);
-            let unplugged = id == link_down::ID && phase.is_some_and(|phase| phase != Phase::Up);
+            unplugged.push(id == link_down::ID && phase.is_some_and(|phase| phase != Phase::Up));
             self.board.clear(id.clone(), subject);
             self.operator.forget(id);
             self.detect(step, |detectors, cx| detectors.on_release(id, subject, cx));
             if id == link_down::ID {
                 self.update_links(step, |links, cx| links.forget_carrier(subject, cx));
             }
+        }
+        // Only now, since a group's alert ends with those of its members.
+        let (mut lines, mut still_present) = (Vec::new(), false);
+        for (subject, unplugged) in subjects.iter().zip(unplugged) {
             let stands = self.board.finding(id.clone(), subject).is_some();
             let what = match AlertKind::find(id) {
                 Some(_) => format!("{id} on {}", subject.target),

@@ -31,7 +31,7 @@ use crate::{
 };
 
 /// How long the first verdict waits for a sensor before that sensor counts as failed.
-const START_LIMIT: Span = Span::secs(20);
+const START_LIMIT: Span = Span::secs(60);
 
 /// Expiries are in wall time and sleeps on the boot clock, so a stepped clock shows this late.
 const WALL_CLOCK_CHECK: Span = Span::secs(30);
@@ -95,7 +95,12 @@ impl Engine {
 
     /// Whether the status rests on this run's own readings. Publish none before.
     pub fn is_ready(&self) -> bool {
-        self.awaited.is_empty() && !self.sensors.is_empty()
+        self.awaited.is_empty() && self.has_started()
+    }
+
+    /// False until the first [`Fact::Started`].
+    pub fn has_started(&self) -> bool {
+        !self.sensors.is_empty()
     }
 
     pub fn now(&self) -> Moment {
@@ -318,6 +323,9 @@ impl Engine {
             step.transitions
                 .push(Transition::Silence(self.operator.silence));
             step.changed = true;
+            if self.operator.silence.is_none() {
+                self.detect(step, Detectors::on_silence_end);
+            }
             self.board.reconsider();
         }
         for bound in step.overflows.drain(..) {

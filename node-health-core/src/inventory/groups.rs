@@ -65,31 +65,15 @@ impl Links {
         config.links.redundant.iter().map(move |group| {
             (
                 group_subject(group),
-                self.group_phase(group, config),
+                self.group_phase(group),
                 group.as_slice(),
             )
         })
     }
 
     /// A group has carrier while any member has it.
-    pub(super) fn group_phase(&self, group: &[LinkPattern], config: &Config) -> Phase {
-        let missing = config.links.expected.iter().any(|expected| {
-            expected
-                .name
-                .as_ref()
-                .is_some_and(|name| group.contains(name))
-                && self.tally(expected).is_some_and(|tally| tally.present == 0)
-        });
-        let absent = missing.then_some(if self.is_booting() {
-            Phase::Settling
-        } else {
-            Phase::Down
-        });
-        let phases: Vec<_> = self
-            .members(group)
-            .map(|link| link.phase)
-            .chain(absent)
-            .collect();
+    pub(super) fn group_phase(&self, group: &[LinkPattern]) -> Phase {
+        let phases: Vec<_> = self.members(group).map(|link| link.phase).collect();
         [
             Phase::Up,
             Phase::Settling,
@@ -122,7 +106,7 @@ impl Links {
             match link.phase {
                 Phase::Up => tally.up += 1,
                 Phase::Down => tally.down += 1,
-                _ if link.is_in_pod() || self.is_in_grace(link) => tally.undecided += 1,
+                _ if link.serves_pods() || self.is_in_grace(link) => tally.undecided += 1,
                 _ => {}
             }
         }
@@ -150,19 +134,27 @@ impl Links {
         (bond.1.identity.class == LinkClass::Bond).then_some(bond)
     }
 
-    /// Whether a bond or a group speaks for `subject`. A part that is no link, such as an RDMA
-    /// port, goes with the device's links.
+    /// Whether a bond or a group speaks for `subject`: one that would raise no alert itself does not.
     pub fn is_redundant(&self, subject: &Subject, config: &Config) -> bool {
-        let mut grouped = config.links.redundant.iter().flatten();
+        let groups = || config.links.redundant.iter();
         let is_member = |link: &Link| {
-            self.bond_of(link).is_some() || grouped.clone().any(|pattern| link.matches(pattern))
+            let own = groups().filter(|group| group.iter().any(|pattern| link.matches(pattern)));
+            let bond = self.bond_of(link).map(|(_, bond)| bond.phase);
+            own.map(|group| self.group_phase(group))
+                .chain(bond)
+                .any(|phase| phase != Phase::Unused)
         };
-        match self.get(subject) {
-            Some(link) => is_member(link),
-            None => {
-                self.ports(&subject.target).any(is_member)
-                    || grouped.any(|pattern| pattern.to_smolstr() == subject.target)
-            }
+        if let Some(link) = self.get(subject) {
+            return is_member(link);
         }
+        let names_it =
+            |group: &&Vec<LinkPattern>| group.iter().any(|own| own.to_smolstr() == subject.target);
+        let is_judged = |phase| matches!(phase, Phase::Up | Phase::Settling | Phase::Down);
+        // Another part of a device, such as an RDMA port, goes with its links; or the link is missing.
+        self.ports(&subject.target)
+            .any(|link| link.is_present() && is_member(link))
+            || groups()
+                .filter(names_it)
+                .any(|group| is_judged(self.group_phase(group)))
     }
 }

@@ -35,6 +35,10 @@ impl Phase {
     pub fn ends_alerts(self) -> bool {
         matches!(self, Self::Off | Self::Unused)
     }
+
+    pub fn is_undecided(self) -> bool {
+        matches!(self, Self::Settling | Self::Waiting)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,6 +83,8 @@ pub struct Link {
     pub(super) mtu: u32,
     kernel_losses: u32,
     was_up_this_boot: bool,
+    /// Back from a pod, and not set up since. The kernel set it down, which is no fault or cure.
+    returned: bool,
     grace: Option<Grace>,
 }
 
@@ -101,6 +107,7 @@ impl Link {
             mtu: 0,
             kernel_losses: 0,
             was_up_this_boot: false,
+            returned: false,
             grace: None,
         }
     }
@@ -120,6 +127,11 @@ impl Link {
         self.presence == Presence::Lent || self.address().is_some_and(|at| at.namespace.is_some())
     }
 
+    /// Whether being set down says nothing of it.
+    pub(super) fn serves_pods(&self) -> bool {
+        self.is_in_pod() || self.returned
+    }
+
     pub fn matches(&self, pattern: &LinkPattern) -> bool {
         selects(pattern, &self.name, &self.identity)
     }
@@ -135,6 +147,7 @@ impl Link {
 
     /// Takes the link at a new address, where its counter is only a baseline.
     pub(super) fn arrive(&mut self, state: &LinkState, grace_until: BootTime) {
+        self.returned = self.is_in_pod();
         self.presence = Presence::At(state.address);
         self.grace = Some(Grace {
             until: grace_until,
@@ -168,6 +181,15 @@ impl Link {
             (self.admin_up, self.mtu) = (state.admin_up, state.mtu);
         }
         self.was_up_this_boot |= state.admin_up;
+        self.returned &= !state.admin_up;
+        // A bond lets go of its members just before it sets them down.
+        if self.master.is_some()
+            && state.master.is_none()
+            && !state.carrier
+            && self.grace_end(now).is_none()
+        {
+            self.excuse(now + ADMIN_DOWN_PAUSE, false);
+        }
         self.master = state.master.filter(|_| state.address.namespace.is_none());
         self.set_carrier(state.carrier, state.carrier_losses, now)
     }
@@ -252,7 +274,7 @@ impl Link {
             _ if !self.had_carrier && !self.expected => Phase::Unused,
             Presence::Lent | Presence::Awaited => Phase::Waiting,
             _ if self.admin_up => Phase::Down,
-            _ if self.is_in_pod() => Phase::Waiting,
+            _ if self.serves_pods() => Phase::Waiting,
             _ if self.expected || config.admin_down_is_unhealthy => Phase::Down,
             _ if self.was_up_this_boot => Phase::Off,
             _ => Phase::Waiting,

@@ -221,7 +221,7 @@ fn a_nic_that_goes_to_a_pod_and_returns_is_neither_missing_nor_down() {
         name: "net1".into(),
         moved_to: None,
     }));
-    sim.wait(Span::secs(10));
+    sim.wait(Span::mins(20));
     sim.change("eth0", |link| link.admin_up = true);
     sim.plug("eth0");
     sim.wait(Span::mins(20));
@@ -241,6 +241,17 @@ fn a_nic_keeps_its_verdict_in_a_pod_and_is_judged_there() {
     sim.wait(Span::secs(5));
     assert_eq!(sim.alerts(), NONE);
     in_pod(&mut sim, |state| state.carrier = false);
+    assert_eq!(sim.alerts(), ETH0_DOWN);
+}
+
+#[test]
+fn the_end_of_its_pod_does_not_cure_a_nics_dead_cable() {
+    let mut sim = node(json!({}));
+    sim.pull("eth0");
+    let link = sim.remove("eth0", Some(IN_POD));
+    sim.kernel.away.clear();
+    sim.add(link);
+    sim.wait(Span::mins(20));
     assert_eq!(sim.alerts(), ETH0_DOWN);
 }
 

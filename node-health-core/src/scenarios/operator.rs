@@ -164,6 +164,29 @@ fn in_a_silence_new_alerts_warn_and_withdraw_their_devices_while_old_ones_stand(
 }
 
 #[test]
+fn the_flaps_of_planned_work_do_not_turn_critical_when_its_silence_ends() {
+    let mut sim = node(json!({}));
+    sim.command(Command::Silence {
+        until: sim.now.wall + Span::secs(182).0,
+    })
+    .unwrap();
+    for _ in 0..3 {
+        sim.pull("eth0");
+        sim.wait(Span::secs(60));
+        sim.plug("eth0");
+    }
+    assert_eq!(sim.health("eth0"), Health::Unhealthy);
+    sim.wait(Span::secs(2));
+    assert_eq!(sim.alerts(), ["warning LinkFlapping 0000:84:00.0"]);
+    for _ in 0..3 {
+        assert_eq!(sim.condition(NetworkLinkProblem), False);
+        sim.wait(Span::secs(30));
+        sim.change("eth0", |link| link.carrier_losses += 1);
+    }
+    assert_eq!(sim.condition(NetworkLinkProblem), True);
+}
+
+#[test]
 fn a_silence_on_the_node_ends_with_its_annotation() {
     let mut sim = node(json!({}));
     sim.tell(Fact::Node(NodeView {

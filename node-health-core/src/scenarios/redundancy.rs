@@ -44,6 +44,7 @@ fn a_member_that_leaves_its_bond_answers_for_itself() {
     let mut sim = bonded();
     sim.pull("eth0");
     sim.change("eth0", |link| link.master = None);
+    sim.wait(Span::secs(1));
     assert_eq!(sim.alerts(), ETH0_DOWN);
 }
 
@@ -134,15 +135,63 @@ fn a_group_is_down_when_its_last_live_member_is_set_down_or_removed() {
 }
 
 #[test]
-fn a_group_whose_expected_members_are_all_missing_is_down() {
+fn a_group_whose_expected_members_are_all_missing_speaks_for_none() {
     let mut sim =
         node(json!({"links": {"expected": ["eth0", "eth1"], "redundant": [["eth0", "eth1"]]}}));
     sim.remove("eth0", None);
     sim.wait(Span::mins(11));
     assert_eq!(sim.alerts(), ["warning LinkMissing eth0"]);
     sim.remove("eth1", None);
-    sim.wait(Span::mins(11));
-    assert_eq!(sim.alerts()[0], "critical LinkDown eth0+eth1");
+    let missing = ["critical LinkMissing eth0", "warning LinkMissing eth1"];
+    assert_eq!(sim.alerts(), missing);
+    sim.reboot();
+    sim.wait(Span::mins(1));
+    assert_eq!(sim.alerts(), missing);
+}
+
+#[test]
+fn a_late_driver_is_only_a_warning_for_a_group_too() {
+    let mut sim =
+        Sim::new(json!({"links": {"expected": ["eth0", "eth1"], "redundant": [["eth0", "eth1"]]}}));
+    sim.wait(Span::mins(9));
+    assert_eq!(
+        sim.alerts(),
+        ["warning LinkMissing eth0", "warning LinkMissing eth1"]
+    );
+    sim.wait(Span::mins(1));
+    assert_eq!(
+        sim.alerts(),
+        ["critical LinkMissing eth0", "critical LinkMissing eth1"]
+    );
+}
+
+#[test]
+fn a_bond_that_never_had_carrier_hides_no_dead_member() {
+    let mut links = vec![software("bond0", "bond"), nic("eth0", PCI0)];
+    links.iter_mut().for_each(|link| link.state.carrier = false);
+    links[1].state.master = Some(1);
+    let mut sim = Sim::with_links(json!({"links": {"expected": ["eth0"]}}), links);
+    assert_eq!(sim.alerts(), ETH0_DOWN);
+    sim.plug("bond0");
+    assert_eq!(sim.alerts(), ["warning LinkDown 0000:84:00.0"]);
+}
+
+#[test]
+fn a_dead_member_stays_a_warning_while_its_bond_is_taken_apart_and_put_together() {
+    let mut sim = bonded();
+    let master = sim.link("eth0").state.master;
+    sim.pull("eth0");
+    sim.change("eth0", |link| link.master = None);
+    sim.change("eth0", |link| link.admin_up = false);
+    sim.reboot();
+    sim.wait(Span::mins(2));
+    sim.change("eth0", |link| link.admin_up = true);
+    sim.change("eth0", |link| link.master = master);
+    sim.wait(Span::mins(2));
+    assert_eq!(
+        (sim.alerts(), sim.transitions.len()),
+        (vec!["warning LinkDown 0000:84:00.0".into()], 1)
+    );
 }
 
 #[test]

@@ -65,7 +65,7 @@ fn a_sensor_that_never_reports_holds_up_the_first_verdict_only_so_long() {
     sim.start();
     sim.sensor(Sensor::Link, SensorState::Active);
     assert!(!sim.engine.is_ready());
-    sim.wait(Span::secs(20));
+    sim.wait(Span::secs(60));
     assert!(sim.engine.is_ready());
     assert_eq!(
         (

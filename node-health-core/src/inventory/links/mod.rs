@@ -44,7 +44,7 @@ pub(crate) struct Update<'a> {
     pub timers: &'a mut Timers,
     pub step: &'a mut Step,
     pub changes: Vec<LinkChange>,
-    /// Links came, went, or joined or left a bond.
+    /// Something changed that may decide whether a link is redundant.
     pub regrouped: bool,
 }
 
@@ -97,8 +97,11 @@ impl Links {
         self.lent.as_deref()
     }
 
-    pub(super) fn is_booting(&self) -> bool {
-        self.now < self.boot_grace
+    /// Of a link, a group or a count.
+    pub fn phase(&self, subject: &Subject) -> Option<Phase> {
+        self.get(subject)
+            .map(|link| link.phase)
+            .or_else(|| self.sets.get(subject).copied())
     }
 
     pub(super) fn is_in_grace(&self, link: &Link) -> bool {
@@ -120,8 +123,6 @@ impl Links {
         } else if last.is_none() {
             self.boot_grace = BootTime::default() + grace;
         }
-        cx.timers
-            .set(TIMER_OWNER, &Subject::default(), Some(self.boot_grace));
         self.go_blind(last.filter(|_| !rebooted).unwrap_or_default());
         self.configure(cx);
     }

@@ -35,6 +35,8 @@ impl Links {
             phase,
             losses,
         });
+        // Redundancy is weighed anew when a bond comes into use, and when routine work ends.
+        cx.regrouped |= before != phase && (before == Phase::Unused || before.is_undecided());
         let news = before != phase || losses > 0;
         cx.step.changed |= news;
         news
@@ -55,7 +57,7 @@ impl Links {
             let covered = self
                 .members(group)
                 .any(|m| m.phase == Phase::Up && m.name != link.name);
-            let (id, phase) = (group_subject(group), self.group_phase(group, config));
+            let (id, phase) = (group_subject(group), self.group_phase(group));
             cx.step.about.push(id.target.clone());
             news.push((id, phase, if covered { 0 } else { losses }));
         }
@@ -97,6 +99,7 @@ impl Links {
             .insert(subject.clone(), phase)
             .unwrap_or(Phase::Unused);
         cx.step.changed |= before != phase;
+        cx.regrouped |= before != phase;
         cx.changes.push(LinkChange {
             subject,
             before,
