@@ -83,9 +83,9 @@ impl Sandbox {
     /// A start has no `ending`.
     fn on_run(&mut self, run: &Run, ending: Option<&Ending<'_>>, cx: &mut Context<'_>) {
         if run.verb == Verb::Del
-            && let Some(pod) = run.pod.as_ref().and_then(|pod| self.pods.get_mut(&pod.uid))
+            && let Some(pod) = &run.pod
         {
-            pod.delete(&run.container);
+            self.review_pod(&pod.uid, cx, |pod| pod.delete(&run.container));
         }
         if run.verb != Verb::Add || run.delegate {
             return;

@@ -171,6 +171,10 @@ impl Pod {
         let config = &scene.cx.config.sandbox;
         let hang = ending.end.is_kill() || ending.took >= config.hang_after();
         let before = stuck.failure.replace((now, hang));
+        // Kills bring no new text, so an old one would excuse them for as long as the pod lives.
+        if ending.end.is_kill() && before.is_some_and(|(_, hang)| hang) {
+            (stuck.text, stuck.signature) = (None, None);
+        }
         if let Some(text) = ending.text
             && stuck.text.as_ref() != Some(text)
         {
@@ -228,6 +232,12 @@ impl Pod {
             _ => None,
         };
         self.unstick(|stuck| forget_at(stuck).is_some_and(|at| at <= now), scene);
+
+        // A hung run that outlives its sandbox, as after a restart of the runtime, holds up no pod.
+        if self.sandbox.deleted {
+            let hung = |(_, began): (u32, BootTime)| began + config.sandbox.hang_after() <= now;
+            self.unstick(|stuck| stuck.running.is_some_and(hung), scene);
+        }
 
         let mut next = started_at;
         for stuck in &mut self.stuck {

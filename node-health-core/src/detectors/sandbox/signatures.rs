@@ -105,6 +105,8 @@ const BUILT_IN: &[(&str, Kind, &[&str])] = &[
         "error setting the networks status",
         "https:// ... /api/v1/",
         "https:// ... /apis/",
+        // A long path is cut from the text, as if it were a token.
+        "\"https:// ... dial tcp",
     ]),
     ("address-pool-empty", NodeIfPrimary(Action::None), &[
         "no ip addresses available",
@@ -116,7 +118,7 @@ const BUILT_IN: &[(&str, Kind, &[&str])] = &[
         "all cidr ranges are exhausted",
         "no ips currently available on the node",
     ]),
-    ("bad-route", NodeIfPrimary(Action::Reboot), &["failed to add route ... network is unreachable"]),
+    ("bad-route", NodeIfPrimary(Action::Reboot), &["add ... route ... network is unreachable"]),
     ("network-agent-down", Node(Action::Reboot), &[
         "unable to connect to cilium agent",
         "check that the calico/node container is running",
@@ -126,10 +128,10 @@ const BUILT_IN: &[(&str, Kind, &[&str])] = &[
         "failed to send cni request",
         "daemon not reachable over socketfile",
         "still waiting for readinessindicatorfile",
-        "error dialing dhcp daemon",
     ]),
+    ("dhcp-daemon-down", NodeIfPrimary(Action::Reboot), &["error dialing dhcp daemon"]),
     ("store-locked", Node(Action::Reboot), &["timed out locking store"]),
-    ("bridge-broken", Node(Action::Reboot), &[
+    ("bridge-broken", NodeIfPrimary(Action::Reboot), &[
         "already has an ip address different from",
         "to bridge ... exchange full",
     ]),

@@ -79,6 +79,27 @@ fn a_wedge_takes_the_first_node_signature_that_is_heard_and_keeps_it() {
 }
 
 #[test]
+fn hung_runs_whose_sandboxes_are_deleted_count_no_longer() {
+    let mut node = Node::default();
+    for pod in PAIR {
+        let sandbox = node.sandbox(pod);
+        node.begin(&sandbox, "bridge", "eth0");
+        node.wait(Span::mins(3));
+        node.delete(sandbox);
+    }
+    node.wait(Span::mins(60));
+    assert_eq!((node.was_ever_wedged(), node.warns()), (false, false));
+}
+
+#[test]
+fn an_old_error_does_not_excuse_one_kill_after_another() {
+    let mut node = Node::default();
+    node.retry(&PAIR, Try::Fails("error waiting for pod"), Span::mins(1));
+    node.retry(&PAIR, Try::Killed, Span::mins(11));
+    assert_eq!(node.wedges(), ["bridge/eth0"]);
+}
+
+#[test]
 fn the_clock_stands_at_zero_while_the_node_is_not_ready() {
     let mut node = Node::default();
     let ready = |node: &mut Node, ready| {
