@@ -20,7 +20,7 @@ const CUT: &str = "...";
 const SECRETS: [&str; 5] = [
     // Go prints bytes as a list of numbers.
     r"()\[\d+(?: \d+){7,}\]?",
-    r#"(?i)((?:password|passwd|secret|token|key|psk|credentials?|authorization)\\*"?\s*[=:]\s*|bearer\s+)(?:(?:bearer|basic)\s+)?(?:\\*"[^"]*"?|'[^']*'?|\S+)"#,
+    r#"(?i)((?:password|passwd|secret|token|key|psk|credentials?|authorization)(?:[-_]?(?:data|id))?\\*"?\s*[=:]\s*|bearer\s+)(?:(?:bearer|basic)\s+)?(?:\\*"[^"]*"?|'[^']*'?|\S+)"#,
     r"(://)[^/\s]*@",
     r"(://[^\s?]*\?)\S+",
     r"()(?:[\w+/=-]{100,}|[A-Za-z0-9+=_]{40,}|eyJ[\w.-]+)",
@@ -204,6 +204,10 @@ mod tests {
         for (msg, line) in [
             ("a password=hunter2 b", "a password=... b"),
             (r#"a "etcd_key": "x y" b"#, r#"a "etcd_key": ... b"#),
+            (
+                "client-key-data: x SecretId=y b",
+                "client-key-data: ... SecretId=... b",
+            ),
             ("Authorization: Bearer abc b", "Authorization: ... b"),
             ("https://u:p@h/v1?sig=x b", "https://...h/v1?... b"),
             ("data [123 34 97 34 58 34 98 34 125] b", "data ... b"),
