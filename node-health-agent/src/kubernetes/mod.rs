@@ -9,6 +9,8 @@ mod notes;
 pub mod plan;
 pub mod pods;
 mod publisher;
+mod requests;
+mod seen;
 #[cfg(test)]
 mod tests;
 
