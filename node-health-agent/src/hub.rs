@@ -164,7 +164,7 @@ impl Hub {
         if let Fact::Config(config) = &observation.fact {
             self.config.send_replace(Arc::clone(config));
         }
-        self.metrics.observe(&observation, &self.engine);
+        self.metrics.observe(&observation);
         self.recorder.record(observation, &step.about);
         step.requests
             .into_iter()

@@ -3,10 +3,9 @@
 use std::{io, path::PathBuf, time::Duration};
 
 use anyhow::{Context, anyhow};
-use hyper_util::rt::TokioIo;
 use node_health_core::status::Status;
 use tokio::net::UnixStream;
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::Channel;
 
 use crate::{
     agent,
@@ -45,17 +44,7 @@ impl AgentArgs {
                     }
                     _ => anyhow!("cannot reach the agent on {shown}: {error}"),
                 })?;
-        let mut stream = Some(TokioIo::new(stream));
-        let once = tower::service_fn(move |_| {
-            std::future::ready(
-                stream
-                    .take()
-                    .ok_or_else(|| io::Error::other("the agent has gone")),
-            )
-        });
-        let channel = Endpoint::from_static("http://localhost")
-            .connect_with_connector(once)
-            .await;
+        let channel = crate::proto::channel(stream).await;
         channel.with_context(|| format!("cannot talk to the agent on {shown}"))
     }
 

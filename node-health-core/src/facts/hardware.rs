@@ -183,7 +183,7 @@ impl HardwareFact {
                 let odd = ports.iter().filter(|port| !port.active);
                 let odd = odd.map(|port| format!("{} is {}", port.title(), port.state));
                 Summary {
-                    is_event: true,
+                    is_event: !ports.is_empty(),
                     ..listing(Sensor::Rdma, ports.len(), "RDMA ports", odd)
                 }
             }

@@ -12,14 +12,13 @@ use std::{convert::Infallible, path::Path, time::Duration};
 
 use anyhow::{Context, anyhow, bail};
 use futures_util::future::select_all;
-use hyper_util::rt::TokioIo;
 use node_health_core::{config::Config, text};
 use tokio::{
     net::UnixStream,
     sync::watch,
     time::{sleep, timeout},
 };
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::Channel;
 
 use self::{
     api::{RegisterRequest, registration_client::RegistrationClient},
@@ -114,11 +113,7 @@ async fn connect() -> anyhow::Result<Channel> {
     let path = Path::new(FOLDER).join("kubelet.sock");
     let stream = UnixStream::connect(&path).await;
     let stream = stream.with_context(|| format!("no kubelet answers on {}", path.display()))?;
-    // A second connection might reach the next kubelet, which has removed our sockets.
-    let mut stream = Some(TokioIo::new(stream));
-    let once = tower::service_fn(move |_| std::future::ready(stream.take().ok_or("it has gone")));
-    let endpoint = Endpoint::from_static("http://localhost");
-    let channel = endpoint.connect_with_connector(once).await;
+    let channel = crate::proto::channel(stream).await;
     channel.context("cannot talk to the kubelet")
 }
 

@@ -8,7 +8,6 @@ use std::{
 };
 
 use node_health_core::{
-    engine::Engine,
     facts::{
         Fact, Observation,
         hardware::{AerSeverity, HardwareFact},
@@ -80,7 +79,7 @@ fn entry<V: Default>(map: &mut BTreeMap<Target, V>, key: Target, limit: usize) -
 
 impl Metrics {
     /// On the hot path, after the engine has taken the observation.
-    pub fn observe(&self, observation: &Observation, _: &Engine) {
+    pub fn observe(&self, observation: &Observation) {
         match &observation.fact {
             Fact::Hardware(HardwareFact::Aer(errors)) => {
                 let pcie = &mut self.lock().pcie;

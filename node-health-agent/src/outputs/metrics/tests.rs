@@ -45,14 +45,10 @@ fn nic(id: &str, health: Health) -> Device {
 }
 
 fn observe(metrics: &Metrics, fact: Fact) {
-    let engine = Engine::default();
-    metrics.observe(
-        &Observation {
-            at: engine.now(),
-            fact,
-        },
-        &engine,
-    );
+    metrics.observe(&Observation {
+        at: engine.now(),
+        fact,
+    });
 }
 
 fn corrected(address: &str, count: u64) -> Fact {

@@ -18,6 +18,7 @@ use super::message::{self, Message};
 use crate::{
     clock,
     sensors::{
+        carrier::watched_indexes,
         netlink::{self, Listener, Socket},
         probe::{self, Batch, Ring},
     },
@@ -95,11 +96,7 @@ impl Probe {
 
     /// Changes only what differs, so that nothing still of interest is missed meanwhile.
     fn follow(&mut self, interest: &LinkInterest) -> anyhow::Result<()> {
-        let here = interest
-            .addresses
-            .iter()
-            .filter(|address| address.namespace.is_none());
-        let indexes: BTreeSet<_> = here.map(|address| address.index).collect();
+        let indexes = watched_indexes(&interest.addresses);
         for index in self.indexes.difference(&indexes) {
             self.watched.remove(index)?;
         }
