@@ -46,7 +46,7 @@ fn nic(id: &str, health: Health) -> Device {
 
 fn observe(metrics: &Metrics, fact: Fact) {
     metrics.observe(&Observation {
-        at: engine.now(),
+        at: Default::default(),
         fact,
     });
 }
