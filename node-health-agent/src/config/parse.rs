@@ -41,7 +41,10 @@ fn yaml(text: &str) -> anyhow::Result<Value> {
     let options = serde_saphyr::options! { with_snippet: false };
     serde_saphyr::from_str_with_options(text, options).map_err(|error| {
         let error = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-        anyhow!("it is not valid YAML or JSON: {}", text::clean(&error, 512))
+        let pasted = text.lines().position(|line| line.contains('\u{a0}'));
+        let hint = pasted.map(|index| format!("; line {} has a no-break space", index + 1));
+        let (error, hint) = (text::clean(&error, 512), hint.unwrap_or_default());
+        anyhow!("it is not valid YAML or JSON: {error}{hint}")
     })
 }
 

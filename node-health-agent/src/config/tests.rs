@@ -79,6 +79,7 @@ fn a_config_that_could_be_misread_is_refused_with_the_cause() {
             r#""eth0\u{200b}" holds an invisible"#,
         ),
         ("links:\n\tinclude: [eth0]", "line 2"),
+        ("enabled:\u{a0}true\nlinks: {}", "line 1 has a no-break"),
     ] {
         let error = refusal(text);
         assert!(error.contains(cause), "{text}: {error}");

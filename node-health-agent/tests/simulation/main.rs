@@ -9,6 +9,7 @@ mod api;
 mod checks;
 mod events;
 mod machine;
+mod rare;
 mod world;
 
 use std::{

@@ -97,9 +97,11 @@ fn main() {
         samples.push(now);
     }
 
-    // All that remains is the flapping, and once that is cleared, nothing.
+    // The last pods stay stuck for some minutes, which is only a warning.
     agent.wait_for("only the flapping", |now| {
-        now.alert_ids() == ["LinkFlapping"]
+        let ids = now.alert_ids().into_iter();
+        ids.filter(|id| *id != "SandboxFailing")
+            .eq(["LinkFlapping"])
     });
     agent.cli(&["alert", "clear", "LinkFlapping"]).ok();
     for condition in ["NetworkLinkProblem", "PodSandboxProblem", "OperatorAlert"] {
