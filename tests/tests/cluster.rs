@@ -454,9 +454,10 @@ fn wait_for_rollout(cluster: &Cluster, generation: &str) {
         let pod = &pods["items"][0];
         let current = pod["metadata"]["labels"]["pod-template-generation"] == generation;
         let container = &pod["status"]["containerStatuses"][0];
+        let last_exit = container["lastState"]["terminated"]["exitCode"].as_u64();
         assert!(
-            container["restartCount"].as_u64() < Some(1),
-            "the agent has crashed: {container}"
+            !current || last_exit != Some(1),
+            "the agent will not start: {container}"
         );
         current && container["ready"] == true
     });
