@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use node_health_core::{
     alerts::Alert,
@@ -93,12 +93,17 @@ impl<W: Write> Replay<W> {
         while let Some(line) = reader.read()? {
             match line {
                 Line::Header(header) => {
+                    let number = reader.number;
                     if header.missed > 0 {
-                        let (number, missed) = (reader.number, header.missed);
+                        let missed = header.missed;
                         eprintln!(
                             "line {number}: {missed} observations were not recorded; going on from the agent's state"
                         );
                     }
+                    ensure!(
+                        header.state.has_started(),
+                        "line {number}: it is damaged: its state is empty"
+                    );
                     begun = true;
                     self.begin(header.state)?;
                 }

@@ -68,11 +68,8 @@ impl Line {
             Marks {
                 format: Some(_), ..
             } => {
-                let header: Box<Header> = serde_json::from_slice(line).map_err(damage)?;
-                ensure!(
-                    header.state.has_started(),
-                    "it is damaged: its state is empty"
-                );
+                let header = serde_json::from_slice(line).map_err(damage)?;
+
                 Ok(Self::Header(header))
             }
             Marks {

@@ -333,7 +333,7 @@ impl Engine {
                 .overflows
                 .entry(SmolStr::new_static(bound))
                 .or_default();
-            *count += 1;
+            *count = count.saturating_add(1);
             // Often enough to be seen, and seldom enough that a flood costs nothing.
             if count.is_power_of_two() {
                 step.transitions.push(Transition::Overflow {

@@ -84,6 +84,7 @@ pub struct Link {
     kernel_losses: u32,
     was_up_this_boot: bool,
     /// Back from a pod, and not set up since. The kernel set it down, which is no fault or cure.
+    #[serde(default)]
     returned: bool,
     grace: Option<Grace>,
 }

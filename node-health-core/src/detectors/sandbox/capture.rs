@@ -59,8 +59,8 @@ impl Capture {
         let new = first && self.newest != *failure.pod;
         if first {
             self.newest = failure.pod.clone();
-            self.failing += 1;
-            self.unheard += 1;
+            self.failing = self.failing.saturating_add(1);
+            self.unheard = self.unheard.saturating_add(1);
         }
         self.slowest = self.slowest.max(failure.period);
         let wait = |period: Span| now + Span(period.0.saturating_mul(3) / 2) + ATTACH_TIME;
@@ -76,7 +76,7 @@ impl Capture {
                 let rest = Span(self.lasted.0.saturating_mul(REST_FACTOR));
                 let rest = failure.longest_rest.map_or(rest, |most| rest.min(most));
                 if new || now >= self.closed + rest {
-                    self.round += 1;
+                    self.round = self.round.saturating_add(1);
                     self.unheard = self.failing;
                     self.open = Some((now, wait(std::mem::take(&mut self.slowest))));
                 }

@@ -114,7 +114,9 @@ impl Pod {
             && let Some(stuck) = self.stick(path, run.is_primary(), now, scene)
             && stuck.running.replace((run.pid, now)).is_none()
         {
-            scene.paths.touch(path, |path| path.running += 1);
+            scene
+                .paths
+                .touch(path, |path| path.running = path.running.saturating_add(1));
         }
     }
 
@@ -166,7 +168,9 @@ impl Pod {
             return;
         };
         if stuck.running.take_if(|(pid, _)| *pid == run.pid).is_some() {
-            scene.paths.touch(path, |path| path.running -= 1);
+            scene
+                .paths
+                .touch(path, |path| path.running = path.running.saturating_sub(1));
         }
         let config = &scene.cx.config.sandbox;
         let hang = ending.end.is_kill() || ending.took >= config.hang_after();
@@ -274,7 +278,9 @@ impl Pod {
             scene.cx.overflow("paths of one pod");
             return None;
         }
-        scene.paths.touch(path, |path| path.pods += 1);
+        scene
+            .paths
+            .touch(path, |path| path.pods = path.pods.saturating_add(1));
         self.stuck.push(Stuck {
             path: path.clone(),
             primary,
@@ -288,8 +294,10 @@ impl Pod {
         for stuck in self.stuck.extract_if(.., |stuck| chosen(stuck)) {
             scene.capture.forget(stuck.heard, scene.cx.now.boot);
             scene.paths.touch(&stuck.path, |path| {
-                path.pods -= 1;
-                path.running -= u32::from(stuck.running.is_some());
+                path.pods = path.pods.saturating_sub(1);
+                path.running = path
+                    .running
+                    .saturating_sub(u32::from(stuck.running.is_some()));
                 if let Some(vote) = &stuck.vote {
                     path.count(vote, &self.namespace, -1);
                 }
