@@ -14,6 +14,10 @@ use crate::{
 /// How long admin down goes unjudged: a move into a pod starts with it, and is no fault or cure.
 const ADMIN_DOWN_PAUSE: Span = Span::secs(1);
 
+/// How soon a driver that resets a link for an MTU change has done so. Many never do, and a later
+/// loss must not wait out the grace.
+const LOSS_FOLLOWS: Span = Span::secs(5);
+
 words! {
     /// What a link's state means.
     Phase {
@@ -57,8 +61,14 @@ pub enum Presence {
 #[serde(rename_all = "camelCase")]
 struct Grace {
     until: BootTime,
-    /// The work's own carrier loss is still to come, so having carrier does not end the grace.
-    loss_pending: bool,
+    /// Until then the work's own carrier loss may still come, so carrier does not end the grace.
+    loss_by: BootTime,
+}
+
+impl Grace {
+    fn holds(self, now: BootTime, carrier: bool) -> bool {
+        now < self.until && (!carrier || now < self.loss_by)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -150,10 +160,7 @@ impl Link {
     pub(super) fn arrive(&mut self, state: &LinkState, grace_until: BootTime) {
         self.returned = self.is_in_pod();
         self.presence = Presence::At(state.address);
-        self.grace = Some(Grace {
-            until: grace_until,
-            loss_pending: false,
-        });
+        self.excuse(grace_until);
         (self.admin_up, self.mtu) = (state.admin_up, state.mtu);
         self.rebase(state);
         self.update(state, BootTime::default(), Span::default());
@@ -170,14 +177,11 @@ impl Link {
     /// Takes a new state, and returns the losses that count.
     pub(super) fn update(&mut self, state: &LinkState, now: BootTime, grace: Span) -> u32 {
         if self.is_routine_work(state) {
-            // Admin down while the link is down already, as after a move, must not cut a grace short.
-            if state.admin_up || self.admin_up {
-                let span = if state.admin_up {
-                    grace
-                } else {
-                    ADMIN_DOWN_PAUSE
-                };
-                self.excuse(now + span, state.admin_up && self.admin_up && self.carrier);
+            match (self.admin_up, state.admin_up) {
+                (true, true) => self.expect_loss(now, grace),
+                (false, true) => self.excuse(now + grace),
+                (true, false) => self.excuse(now + ADMIN_DOWN_PAUSE),
+                (false, false) => {}
             }
             (self.admin_up, self.mtu) = (state.admin_up, state.mtu);
         }
@@ -189,7 +193,7 @@ impl Link {
             && !state.carrier
             && self.grace_end(now).is_none()
         {
-            self.excuse(now + ADMIN_DOWN_PAUSE, false);
+            self.excuse(now + ADMIN_DOWN_PAUSE);
         }
         self.master = state.master.filter(|_| state.address.namespace.is_none());
         self.set_carrier(state.carrier, state.carrier_losses, now)
@@ -203,18 +207,19 @@ impl Link {
     pub(super) fn set_carrier(&mut self, carrier: bool, kernel_losses: u32, now: BootTime) -> u32 {
         let losses = kernel_losses.saturating_sub(self.kernel_losses);
         self.kernel_losses += losses;
+        let grace = self.grace.filter(|grace| grace.holds(now, self.carrier));
         self.carrier = carrier && self.admin_up;
         self.had_carrier |= self.carrier;
         if losses > 0 || !self.carrier {
             self.speed = None;
         }
-        let grace = self.grace.take().filter(|grace| now < grace.until);
+        let spent = |grace: Grace| Grace {
+            loss_by: grace.loss_by.min(now),
+            ..grace
+        };
         self.grace = grace
-            .map(|grace| Grace {
-                loss_pending: grace.loss_pending && losses == 0,
-                ..grace
-            })
-            .filter(|grace| grace.loss_pending || !self.carrier);
+            .map(|grace| if losses > 0 { spent(grace) } else { grace })
+            .filter(|grace| grace.holds(now, self.carrier));
         let counted = if grace.is_none() && self.admin_up {
             losses
         } else {
@@ -237,10 +242,25 @@ impl Link {
         }
     }
 
-    pub(super) fn excuse(&mut self, until: BootTime, loss_pending: bool) {
+    /// The link has until then to gain carrier.
+    fn excuse(&mut self, until: BootTime) {
+        self.carrier = false;
         self.grace = Some(Grace {
             until,
-            loss_pending,
+            loss_by: BootTime::default(),
+        });
+    }
+
+    /// The same, for work that may or may not take the carrier that the link still has.
+    pub(super) fn expect_loss(&mut self, now: BootTime, grace: Span) {
+        let loss_by = if self.carrier {
+            now + LOSS_FOLLOWS
+        } else {
+            now
+        };
+        self.grace = Some(Grace {
+            until: now + grace,
+            loss_by,
         });
     }
 

@@ -163,6 +163,15 @@ fn mtu_changes_are_no_fault_however_the_driver_bounces_the_link() {
 }
 
 #[test]
+fn an_mtu_change_that_took_no_carrier_does_not_excuse_a_later_loss() {
+    let mut sim = node(json!({}));
+    sim.change("eth0", |link| link.mtu = 9000);
+    sim.wait(Span::secs(5));
+    sim.pull("eth0");
+    assert_eq!(sim.alerts(), ETH0_DOWN);
+}
+
+#[test]
 fn admin_down_ends_alerts_unless_config_makes_it_a_fault() {
     for (links, expected) in [
         (json!({}), &NONE[..]),

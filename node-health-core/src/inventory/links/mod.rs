@@ -237,7 +237,7 @@ impl Links {
             })
             && let Some(bond) = self.links.get_mut(&bond.clone())
         {
-            bond.excuse(cx.now + grace, true);
+            bond.expect_loss(cx.now, grace);
         }
         self.links
             .get_mut(subject)
