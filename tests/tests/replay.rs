@@ -98,7 +98,7 @@ fn aer_errors_are_explained_and_replay_exactly() {
     let guest = Guest::builder(&Kernel::newest())
         .with_agent()
         .modules(&["aer_inject", "e1000e"])
-        .qemu("-device pcie-root-port,id=port,chassis=1,slot=1 -device e1000e,bus=port,romfile=")
+        .qemu("-device pcie-root-port,id=root,chassis=1,slot=1 -device e1000e,bus=root,romfile=")
         .boot();
     let agent = GuestAgent::start(&guest, "sensors: {disabled: [carrier, transmit, sandbox]}");
     let mut live = vec![agent.wait_state("healthy")];

@@ -50,6 +50,11 @@ impl Initramfs {
         self.copy(from, to);
         // It fails, with no output, on a static program or a script.
         let needs = command("ldd").arg(from).run().stdout;
+        // It says this of a program that needs the loader and no library, as some of Go's do.
+        if needs.contains("statically linked") {
+            const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
+            self.copy(Path::new(LOADER), LOADER);
+        }
         for line in needs.lines() {
             let line = line.split(" (0x").next().unwrap_or(line).trim();
             match line.split_once(" => ") {

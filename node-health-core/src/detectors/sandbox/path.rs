@@ -219,9 +219,11 @@ fn tally<K: Clone + Ord>(counts: &mut BTreeMap<K, u32>, key: &K, change: i32) {
     }
 }
 
-/// The heaviest cause, and of those the commonest.
+/// The heaviest cause, and of those the commonest. In a tie, a signature says more than a hang.
 fn leader(causes: &BTreeMap<Cause, u32>) -> Option<&Cause> {
-    let best = causes.iter().max_by_key(|(c, count)| (c.weight, **count));
+    let best = causes
+        .iter()
+        .max_by_key(|(c, count)| (c.weight, **count, **c != Cause::HANG));
     best.map(|(cause, _)| cause)
 }
 
