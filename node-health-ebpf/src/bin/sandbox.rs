@@ -406,6 +406,7 @@ fn followed(pid: u32) -> Option<&'static mut Process> {
 }
 
 #[inline(always)]
+#[expect(clippy::mut_from_ref, reason = "the kernel owns the slot, not the map")]
 fn scratch<T>(map: &'static PerCpuArray<T>) -> Option<&'static mut T> {
     // SAFETY: one attached program uses each map, and the kernel never nests a program on a CPU.
     map.get_ptr_mut(0).map(|slot| unsafe { &mut *slot })
