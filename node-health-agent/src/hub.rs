@@ -66,6 +66,8 @@ pub struct Hub {
     /// The same for changes that may wait, and until when they do.
     minor_cause: Option<BootTime>,
     paced_until: BootTime,
+    /// Of the last step. Their evidence and Events wait until the verdict has gone out.
+    unfiled: Vec<Transition>,
     snapshot: watch::Sender<Option<Arc<Snapshot>>>,
     config: watch::Sender<Arc<Config>>,
     notices: broadcast::Sender<Arc<Notice>>,
@@ -106,6 +108,7 @@ impl Hub {
             cause: None,
             minor_cause: None,
             paced_until: BootTime::default(),
+            unfiled: Vec::new(),
             snapshot: watch::Sender::new(None),
             config: watch::Sender::new(config),
             notices: broadcast::Sender::new(NOTICES),
@@ -136,12 +139,18 @@ impl Hub {
                 () = clock::sleep_until(self.minor_cause.map(|_| self.paced_until)) => {}
             }
             for input in batch.drain(..) {
+                self.file();
                 match input {
                     Input::Observation(observation) => drop(self.step(observation)),
                     Input::Visit(visit) => visit(&mut self),
                 }
             }
             self.publish();
+            if !self.unfiled.is_empty() {
+                // The watchers' tasks run on this thread.
+                tokio::task::yield_now().await;
+                self.file();
+            }
         }
     }
 
@@ -169,7 +178,13 @@ impl Hub {
         step.requests
             .into_iter()
             .for_each(|request| self.requests.post(request));
-        for transition in step.transitions {
+        self.unfiled.extend(step.transitions);
+        step.reply
+    }
+
+    /// Runs before the next input, so the engine and the recorder are as their step left them.
+    fn file(&mut self) {
+        for transition in self.unfiled.drain(..) {
             let why = self.recorder.file(&transition, &self.engine);
             // With no receiver there is no one to tell.
             let _ = self.notices.send(Arc::new(Notice {
@@ -178,7 +193,6 @@ impl Hub {
                 why,
             }));
         }
-        step.reply
     }
 
     fn publish(&mut self) {
