@@ -41,9 +41,9 @@ impl Subject {
         })
     }
 
-    /// Each event is a carrier change of one link of these.
-    fn flapping(nics: u32) -> Result<Self> {
-        Self::new(nics, Span::millis(1), |node| [node.toggle_any()])
+    /// Each event is a carrier change of one of the first `faulty` links.
+    fn flapping(nics: u32, faulty: u32) -> Result<Self> {
+        Self::new(nics, Span::millis(1), move |node| [node.toggle_any(faulty)])
     }
 
     /// The pods retry in turn.
@@ -107,7 +107,7 @@ fn in_turn<const N: usize>(
 
 pub fn speed(options: &Options) -> Result<()> {
     let mut subjects = [
-        Subject::flapping(16)?.warm(Some("LinkFlapping"))?,
+        Subject::flapping(16, 16)?.warm(Some("LinkFlapping"))?,
         Subject::new(16, Span::millis(100), Node::good_pod)?.warm(None)?,
         Subject::stuck(100)?.warm(Some("SandboxWedged"))?,
     ];
@@ -126,8 +126,10 @@ pub fn speed(options: &Options) -> Result<()> {
 }
 
 pub fn growth(options: &Options) -> Result<()> {
-    let links = |count| Subject::flapping(count)?.warm(Some("LinkFlapping"));
-    grow("devices", [16, 2048], links, options)?;
+    let some = |count| Subject::flapping(count, 16)?.warm(Some("LinkFlapping"));
+    grow("devices, 16 flapping", [16, 2048], some, options)?;
+    let all = |count| Subject::flapping(count, count)?.warm(Some("LinkFlapping"));
+    grow("devices, all flapping", [16, 2048], all, options)?;
     let pods = |count| Subject::stuck(count)?.warm(Some("SandboxWedged"));
     grow("stuck pods", [100, 1000], pods, options)
 }

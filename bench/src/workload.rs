@@ -92,8 +92,8 @@ impl Node {
         Fact::Link(LinkFact::State(state.clone()))
     }
 
-    pub fn toggle_any(&mut self) -> Fact {
-        let index = self.random.usize(..self.links.len());
+    pub fn toggle_any(&mut self, of_first: u32) -> Fact {
+        let index = self.random.usize(..of_first as usize);
         self.toggle(index)
     }
 
