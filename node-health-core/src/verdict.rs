@@ -93,7 +93,9 @@ pub fn node_state(alerts: &[Alert], sensors: &[SensorStatus]) -> NodeState {
     let blind = sensors
         .iter()
         .any(|sensor| sensor.state == SensorState::Failed)
-        || !sensors.iter().any(|sensor| sensor.state.sees())
+        || !sensors
+            .iter()
+            .any(|sensor| sensor.name.leads() && sensor.state.sees())
         || alerts.iter().any(Alert::is_doubtful);
     if alerts.iter().any(Alert::is_critical) {
         NodeState::Unhealthy

@@ -284,6 +284,10 @@ fn a_stuck_queue_is_a_hang_on_the_node_and_in_a_pod(guest: &Guest, agent: &Guest
     guest.sh("ip netns exec pod sh -e /fill").ok();
     assert_eq!(agent.wait_alert(ID).alert(ID)["target"], STUCK);
     guest.sh("ip -n pod link set eth3 netns 1").ok();
+    // Leaving a pod sets it down, which is no cure.
+    wait_link(agent, STUCK, "settling");
+    assert_eq!(agent.status().alert_ids(), [ID]);
+    agent.cli(&["alert", "clear", ID]).ok();
     agent.wait_state("healthy");
 }
 

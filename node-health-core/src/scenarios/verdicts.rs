@@ -117,6 +117,22 @@ fn a_fault_that_ended_while_the_agent_was_disabled_does_not_come_back() {
 }
 
 #[test]
+fn a_disabled_agent_still_finds_devices_for_its_plugin_and_claims_no_health() {
+    let resources = json!([{"name": "example.com/nic", "interfaces": ["eth0"]}]);
+    let status = node(json!({"enabled": false, "devicePlugin": {"resources": resources}})).status();
+    let seeing: Vec<_> = status
+        .sensors
+        .iter()
+        .filter(|sensor| sensor.state.sees())
+        .map(|sensor| sensor.name)
+        .collect();
+    assert_eq!(
+        (seeing, status.state),
+        (vec![Sensor::Topology], NodeState::Unknown)
+    );
+}
+
+#[test]
 fn the_vfs_of_a_pf_without_carrier_are_not_offered() {
     let function = |address: &str, pf: Option<&str>| {
         let device = json!({
