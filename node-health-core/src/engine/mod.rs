@@ -66,11 +66,12 @@ impl Engine {
         if !matches!(fact, Fact::Started { .. }) {
             self.advance(*at, &mut step);
         }
+        let starting = !self.is_ready();
         self.apply(fact, *at, &mut step);
         self.detect(&mut step, |detectors, cx| detectors.on_fact(fact, cx));
         self.settle(&mut step);
         // Timers that stood still during the start are due as soon as it ends.
-        if matches!(fact, Fact::Sensor { .. }) {
+        if starting && self.is_ready() {
             self.advance(*at, &mut step);
         }
         step

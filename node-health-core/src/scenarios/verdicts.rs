@@ -77,6 +77,20 @@ fn a_sensor_that_never_reports_holds_up_the_first_verdict_only_so_long() {
 }
 
 #[test]
+fn the_first_verdict_is_up_to_date_when_config_ends_the_wait_for_a_sensor() {
+    let mut sim = node(json!({}));
+    sim.pull("eth0");
+    sim.plug("eth0");
+    sim.start();
+    for &sensor in Sensor::ALL.iter().filter(|sensor| **sensor != Sensor::Pcie) {
+        sim.sensor(sensor, SensorState::Active);
+    }
+    sim.wait(Span::secs(10));
+    sim.configure(json!({"sensors": {"disabled": ["pcie"]}}));
+    assert_eq!(sim.alerts(), NONE);
+}
+
+#[test]
 fn a_restart_moves_no_transition_time() {
     let mut sim = node(json!({}));
     sim.pull("eth0");
