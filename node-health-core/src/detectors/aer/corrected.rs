@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{BOUND, MAX_DEVICES, timer};
+use super::{admit, timer};
 use crate::{
     alerts::{Action, AlertKind, Finding, Severity, Threshold},
     config::Config,
@@ -54,13 +54,12 @@ impl Corrected {
         if age > quiet {
             return;
         }
-        if self.0.len() >= MAX_DEVICES && !self.0.contains_key(&address) {
-            return cx.overflow(BOUND);
-        }
+        let Some(record) = admit(&mut self.0, address, cx) else {
+            return;
+        };
         // Of errors spread over several windows, one window had at least its share.
         let windows = age.0.as_nanos().div_ceil(window.0.as_nanos().max(1));
         let count = errors.count / u64::try_from(windows.max(1)).unwrap_or(u64::MAX);
-        let record = self.0.entry(address).or_default();
         record.status |= errors.status;
         let (subject, needed) = (Subject::whole(address), cx.config.count(ERRORS));
         if record.errors.add(count, now, window) >= needed.into() {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{BOUND, Exposure, MAX_DEVICES};
+use super::{Exposure, admit};
 use crate::{
     alerts::{Action, AlertKind, Finding},
     detectors::Context,
@@ -40,10 +40,9 @@ struct Record {
 
 impl Fatal {
     pub fn add(&mut self, errors: &AerErrors, cx: &mut Context<'_>) {
-        if self.0.len() >= MAX_DEVICES && !self.0.contains_key(&errors.address) {
-            return cx.overflow(BOUND);
-        }
-        let record = self.0.entry(errors.address).or_default();
+        let Some(record) = admit(&mut self.0, errors.address, cx) else {
+            return;
+        };
         record.status |= errors.status;
         record.exposure.on_error(errors.address, &cx.inventory.pci);
         record.raise(errors.address, cx);

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, mem};
 
 use serde::{Deserialize, Serialize};
 
-use super::{BOUND, MAX_DEVICES};
+use super::{MAX_DEVICES, admit};
 use crate::{
     detectors::Context,
     facts::{
@@ -62,10 +62,9 @@ impl Ledger {
         let root = root.filter(|_| errors.severity == AerSeverity::Fatal);
         for address in [errors.address].into_iter().chain(root) {
             let key = key(&AerErrors { address, ..*errors });
-            if self.known.len() >= MAX_DEVICES && !self.known.contains_key(&key) {
-                return cx.overflow(BOUND);
-            }
-            let known = self.known.entry(key).or_default();
+            let Some(known) = admit(&mut self.known, key, cx) else {
+                return;
+            };
             *known = known.saturating_add(errors.count);
         }
     }

@@ -5,6 +5,8 @@ mod fatal;
 mod ledger;
 mod uncorrectable;
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use self::{corrected::Corrected, fatal::Fatal, ledger::Ledger, uncorrectable::Uncorrectable};
@@ -116,6 +118,19 @@ impl Detector for Aer {
             .chain(self.uncorrectable.pending(now, config))
             .collect()
     }
+}
+
+/// The record for `key`, made if need be. `None` at the bound, which is then reported.
+fn admit<'a, K: Ord, V: Default>(
+    records: &'a mut BTreeMap<K, V>,
+    key: K,
+    cx: &mut Context<'_>,
+) -> Option<&'a mut V> {
+    if records.len() >= MAX_DEVICES && !records.contains_key(&key) {
+        cx.overflow(BOUND);
+        return None;
+    }
+    Some(records.entry(key).or_default())
 }
 
 /// The key of one alert's timer for a device.

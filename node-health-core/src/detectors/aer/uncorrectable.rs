@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{BOUND, Exposure, MAX_DEVICES, timer};
+use super::{Exposure, admit, timer};
 use crate::{
     alerts::{Action, AlertKind, Finding, Severity, Threshold},
     config::Config,
@@ -58,10 +58,9 @@ impl Uncorrectable {
         if age > quiet {
             return;
         }
-        if self.0.len() >= MAX_DEVICES && !self.0.contains_key(&address) {
-            return cx.overflow(BOUND);
-        }
-        let record = self.0.entry(address).or_default();
+        let Some(record) = admit(&mut self.0, address, cx) else {
+            return;
+        };
         if errors.are_unsupported_requests() {
             // They must not keep a node out of service for errors that have stopped.
             if record.repeated {
