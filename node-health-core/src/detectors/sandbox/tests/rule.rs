@@ -79,6 +79,17 @@ fn a_wedge_takes_the_first_node_signature_that_is_heard_and_keeps_it() {
 }
 
 #[test]
+fn a_signature_outranks_a_hang_of_as_many_pods() {
+    let mut node = Node::default();
+    for _ in 0..55 {
+        node.attempt(PAIR[0], Try::Killed);
+        node.retry(&PAIR[1..], POOL, RETRY);
+    }
+    let signature = node.alert(WEDGED).unwrap().signature;
+    assert_eq!(signature.unwrap(), "address-pool-empty");
+}
+
+#[test]
 fn hung_runs_whose_sandboxes_are_deleted_count_no_longer() {
     let mut node = Node::default();
     for pod in PAIR {
