@@ -12,7 +12,9 @@ use node_health_agent::{
     agent::runtime,
     proto::v1::{GetRequest, health_client::HealthClient},
 };
-use node_health_tests::{Agent, ApiServer, Health, Lab, Process, agent::Builder, command, wait};
+use node_health_tests::{
+    Agent, ApiServer, Health, Lab, Process, agent::Builder, command, process, wait,
+};
 
 use crate::{
     Options, client,
@@ -80,8 +82,14 @@ pub fn at_rest(options: &Options) -> Result<()> {
     let [ours, other] = both(&|pid| usage::memory(pid, "RssAnon"))?;
     report::figure("Of that, not file pages", size(ours), size(other));
     let maps = usage::descriptors(agent.pid())?;
-    let locked = maps.iter().filter_map(|info| usage::field(info, "memlock"));
-    report::figure("eBPF maps and programs", size(locked.sum()), "");
+    let locked = maps
+        .iter()
+        .filter_map(|info| process::field(info, "memlock"));
+    report::figure(
+        "eBPF maps and programs",
+        size(locked.sum::<u64>() as f64),
+        "",
+    );
     let [ours, other] = [0, 1].map(|side| (after[side] - before[side]) / minutes);
     let met = ours < 0.002;
     report::judged("CPU a minute", time(ours), theirs(time(other)), "2 ms", met);

@@ -151,7 +151,7 @@ fn runs(pid: u32) -> Result<Runs> {
     let descriptors = usage::descriptors(pid)?;
     let ids = descriptors
         .iter()
-        .filter_map(|info| usage::field(info, "prog_id"));
+        .filter_map(|info| node_health_tests::process::field(info, "prog_id"));
     let ids: BTreeSet<_> = ids.map(|id| id as u32).collect();
     let own = loaded_programs()
         .flatten()

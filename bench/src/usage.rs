@@ -3,19 +3,13 @@
 use std::{fs, hint::black_box, io};
 
 use anyhow::{Context, Result, ensure};
+use node_health_tests::process::{self, field};
 use rustix::time::{ClockId, clock_gettime};
-
-/// A number from a file of `name: value` lines.
-pub fn field(text: &str, name: &str) -> Option<f64> {
-    let value = |line| str::strip_prefix(line, name)?.strip_prefix(':');
-    let mut words = text.lines().find_map(value)?.split_whitespace();
-    words.next()?.parse().ok()
-}
 
 /// Bytes, of a line of `/proc/<pid>/status` such as `VmRSS`.
 pub fn memory(pid: u32, name: &str) -> Result<f64> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-    Ok(1024.0 * field(&status, name).with_context(|| format!("process {pid} has no {name}"))?)
+    let kib = process::usage(pid, name).with_context(|| format!("process {pid} has no {name}"))?;
+    Ok(1024.0 * kib as f64)
 }
 
 /// Seconds on a CPU. Unlike `/proc`, the clock counts nanoseconds, and threads that have ended.
@@ -47,7 +41,7 @@ pub fn busy<T>(work: impl FnOnce() -> T) -> f64 {
 pub fn wakeups(pid: u32) -> Result<f64> {
     let threads = files(&format!("/proc/{pid}/task"), "/status")?;
     let sleeps = |status: &String| field(status, "voluntary_ctxt_switches");
-    Ok(threads.iter().filter_map(sleeps).sum())
+    Ok(threads.iter().filter_map(sleeps).sum::<u64>() as f64)
 }
 
 /// What the kernel says of each open file.

@@ -10,7 +10,9 @@ use std::{
 };
 
 use crate::{
-    Grpc, Health, Lab, Lines, Output, Process, Run, command, process::Signal, tools, wait,
+    Grpc, Health, Lab, Lines, Output, Process, Run, command,
+    process::{self, Signal},
+    tools, wait,
 };
 
 /// The binary under test: `$NODE_HEALTH_BIN`, or else the checkout's dev build.
@@ -174,6 +176,12 @@ impl Agent {
 
     pub fn pid(&self) -> u32 {
         self.process.pid()
+    }
+
+    /// The number on this line of its `/proc/<pid>/status`. Sizes are in KiB.
+    #[track_caller]
+    pub fn usage(&self, name: &str) -> u64 {
+        process::usage(self.pid(), name).expect("reading the agent's usage")
     }
 
     /// Replaces the config file in one step. It does not wait for the reload.

@@ -128,4 +128,9 @@ impl Cable {
     pub fn plug(&self) {
         ip(&format!("link set {} up", self.far));
     }
+
+    /// Lines for [`Lab::ip_batch`] that pull and plug it so many times.
+    pub fn flaps(&self, count: usize) -> String {
+        format!("link set {0} down\nlink set {0} up\n", self.far).repeat(count)
+    }
 }

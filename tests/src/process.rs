@@ -96,6 +96,21 @@ impl Output {
     }
 }
 
+/// The number on a line of `/proc/<pid>/status`, such as `VmRSS`. Sizes are in KiB.
+pub fn usage(pid: u32, name: &str) -> Option<u64> {
+    field(
+        &fs::read_to_string(format!("/proc/{pid}/status")).ok()?,
+        name,
+    )
+}
+
+/// A number from a text of `name: value` lines.
+pub fn field(text: &str, name: &str) -> Option<u64> {
+    let value = |line| str::strip_prefix(line, name)?.strip_prefix(':');
+    let mut words = text.lines().find_map(value)?.split_whitespace();
+    words.next()?.parse().ok()
+}
+
 fn parse_json(text: &str) -> Value {
     serde_json::from_str(text).unwrap_or_else(|error| panic!("{error} in:\n{text}"))
 }

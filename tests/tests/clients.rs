@@ -1,7 +1,6 @@
 //! The limits of the agent's socket, and clients that press against them.
 
 use std::{
-    fs,
     io::{Read, Write},
     os::unix::net::UnixStream,
 };
@@ -61,14 +60,6 @@ fn wait_for_reply(mut stream: &UnixStream) {
     }
 }
 
-fn anonymous_kib(agent: &Agent) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", agent.pid())).unwrap();
-    let line = status
-        .lines()
-        .find_map(|line| line.strip_prefix("RssAnon:"));
-    line.unwrap().trim_end_matches("kB").trim().parse().unwrap()
-}
-
 #[test]
 fn watchers_that_never_read_hold_up_no_verdict_and_take_bounded_memory() {
     let lab = Lab::new();
@@ -117,8 +108,7 @@ fn watchers_that_never_read_hold_up_no_verdict_and_take_bounded_memory() {
         refused.stderr.contains("64 operator alerts stand already"),
         "{refused:?}"
     );
-    let flaps = format!("link set {0} down\nlink set {0} up\n", cable.far).repeat(500);
-    lab.ip(&format!("-batch {}", lab.write("flaps", flaps).display()));
+    lab.ip_batch(&cable.flaps(500));
 
     let ended = |status: &serde_json::Value| status["mode"] == "observeOnly";
     agent.set_config("{observeOnly: true, links: {include: [eth0]}}");
@@ -127,7 +117,7 @@ fn watchers_that_never_read_hold_up_no_verdict_and_take_bounded_memory() {
     }
     let status = agent.wait_alert("LinkFlapping");
     assert!(ended(&status) && status.sensor("link")["lost"] == 0);
-    let memory = anonymous_kib(&agent);
+    let memory = agent.usage("RssAnon");
     println!("with every seat taken: {memory} KiB of anonymous memory");
     assert!(memory < MEMORY_KIB, "{memory} KiB");
 

@@ -9,6 +9,7 @@ use node_health_core::alerts::ConditionType;
 use node_health_tests::{
     Health, Kernel, Lab, Lines, Run,
     api_server::Node,
+    faults::{self, AerError},
     node::{self, API_ADDRESS, Cluster, NAME, POD_ADDRESSES, SLEEPER},
     process::Signal,
     tools, wait,
@@ -365,16 +366,11 @@ fn held_nics(cluster: &Cluster) -> Vec<usize> {
 }
 
 fn set_cable(cluster: &Cluster, nic: usize, up: bool) {
-    let link = json!({"name": format!("nic{nic}"), "up": up});
-    cluster.guest.qmp("set_link", link);
+    faults::set_cable(&cluster.guest, &format!("nic{nic}"), up);
 }
 
 fn inject_fatal_error(cluster: &Cluster, bus: u8) {
-    const MALFORMED_TLP: u32 = 0x40000;
-    let mut error = [0; 32];
-    error[0] = bus;
-    error[4..8].copy_from_slice(&MALFORMED_TLP.to_le_bytes());
-    cluster.guest.write("/dev/aer_inject", error);
+    AerError::MALFORMED_TLP.inject(&cluster.guest, &format!("0000:{bus:02x}:00.0"));
 }
 
 /// Has two pods fail for want of an address, until the node is wedged.

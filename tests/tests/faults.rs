@@ -33,8 +33,7 @@ fn a_full_ring_counts_each_lost_event_and_the_state_comes_right() {
     agent.wait_for("two links down", |now| now.alert_ids() == ["LinkDown"; 2]);
     let storm = |count: u64| {
         let lines = (0..count).map(|n| format!("link set noisy txqueuelen {}\n", 2000 + n));
-        let batch = lab.write("batch", lines.collect::<String>());
-        lab.ip(&format!("-batch {}", batch.display()));
+        lab.ip_batch(&lines.collect::<String>());
     };
     let lost = |status: &Status| status.sensor("link")["lost"].as_u64().unwrap();
     // The kernel sends some messages up to a second late. They must not be among those counted.

@@ -27,30 +27,19 @@ struct Usage {
     files: usize,
 }
 
-fn usage(pid: u32) -> Usage {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let field = |name| {
-        let value = status.lines().find_map(|line| line.strip_prefix(name));
-        value
-            .unwrap()
-            .trim_end_matches("kB")
-            .trim()
-            .parse()
-            .unwrap()
-    };
+fn usage(agent: &Agent) -> Usage {
+    let files = fs::read_dir(format!("/proc/{}/fd", agent.pid()));
     Usage {
-        resident: field("VmRSS:"),
-        anonymous: field("RssAnon:"),
-        threads: field("Threads:"),
-        files: fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count(),
+        resident: agent.usage("VmRSS"),
+        anonymous: agent.usage("RssAnon"),
+        threads: agent.usage("Threads"),
+        files: files.unwrap().count(),
     }
 }
 
 /// One of everything. Names never repeat, so whatever is kept by name would grow.
 fn churn(lab: &Lab, cni: &Cni, agent: &Agent, cable: &Cable, round: u32, random: &mut Rng) {
-    let flaps = format!("link set {0} down\nlink set {0} up\n", cable.far);
-    let flaps = lab.write("flaps", flaps.repeat(random.usize(..100)));
-    lab.ip(&format!("-batch {}", flaps.display()));
+    lab.ip_batch(&cable.flaps(random.usize(..100)));
     let passing = lab.cable(&format!("eth{round}"));
 
     let mut watcher = agent.grpc().watch("nodehealth.v1.Health/Watch");
@@ -89,7 +78,7 @@ fn main() {
             round += 1;
             churn(&lab, &cni, &agent, &cable, round, &mut random);
         }
-        let (now, seconds) = (usage(agent.pid()), began.elapsed().as_secs());
+        let (now, seconds) = (usage(&agent), began.elapsed().as_secs());
         println!(
             "{seconds:7}  {round:6}  {:12}  {:13}  {:10}  {:7}",
             now.resident, now.anonymous, now.files, now.threads
@@ -110,11 +99,11 @@ fn main() {
     let most = samples[0].files + SPARE_FILES;
     wait::until(
         "files to close",
-        || usage(agent.pid()).files,
+        || usage(&agent).files,
         |files| *files <= most,
     );
     let middle = samples[samples.len() / 2].anonymous;
-    let growth = usage(agent.pid()).anonymous.saturating_sub(middle);
+    let growth = usage(&agent).anonymous.saturating_sub(middle);
     assert!(
         growth <= MAX_GROWTH_KIB,
         "memory grew by {growth} KiB in the second half"
