@@ -16,7 +16,7 @@ use node_health_core::{
     status::Status,
     step::Transition,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::broadcast::{Receiver, error::RecvError};
 use tracing::{info, level_filters::LevelFilter, warn};
 use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
@@ -123,35 +123,38 @@ async fn log_notices(mut notices: Receiver<Arc<Notice>>) {
             }
             Err(RecvError::Closed) => return,
         };
-        let (event, alert) = match &notice.transition {
-            Transition::Raised(alert) => ("raised", alert),
-            Transition::Regraded(alert) => ("regraded", alert),
-            Transition::Cleared { alert, .. } => ("cleared", alert),
-            Transition::Silence(Some(until)) => {
-                info!("silenced until {until:.0}");
-                continue;
-            }
-            Transition::Silence(None) => {
-                info!("the silence is over");
-                continue;
-            }
+        match &notice.transition {
+            Transition::Silence(Some(until)) => info!("silenced until {until:.0}"),
+            Transition::Silence(None) => info!("the silence is over"),
             Transition::Overflow { bound, count } => {
                 warn!("the bound on {bound} is reached; it has kept out {count} so far");
-                continue;
             }
-        };
-        let line = json!({
-            "time": notice.at.wall,
-            "event": event,
-            "id": alert.id,
-            "target": alert.target,
-            "severity": alert.severity,
-            "action": alert.action,
-            "message": alert.message,
-            "why": notice.why,
-        });
-        let _ = Stderr.write(format!("{line}\n").as_bytes());
+            _ => {}
+        }
+        if let Some(line) = alert_line(&notice) {
+            let _ = Stderr.write(format!("{line}\n").as_bytes());
+        }
     }
+}
+
+/// The line for a change of an alert.
+pub fn alert_line(notice: &Notice) -> Option<Value> {
+    let (event, alert) = match &notice.transition {
+        Transition::Raised(alert) => ("raised", alert),
+        Transition::Regraded(alert) => ("regraded", alert),
+        Transition::Cleared { alert, .. } => ("cleared", alert),
+        Transition::Silence(_) | Transition::Overflow { .. } => return None,
+    };
+    Some(json!({
+        "time": notice.at.wall,
+        "event": event,
+        "id": alert.id,
+        "target": alert.target,
+        "severity": alert.severity,
+        "action": alert.action,
+        "message": alert.message,
+        "why": notice.why,
+    }))
 }
 
 async fn log_status(hub: Handle, socket: PathBuf) {

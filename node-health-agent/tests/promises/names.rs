@@ -7,9 +7,9 @@ use http_body_util::BodyExt;
 use node_health_agent::{
     agent,
     cli::Cli,
-    hub::Hub,
+    hub::{Hub, Notice},
     kubernetes::marks::{CLEAR, Marks, SILENCE_UNTIL},
-    outputs::{grpc, metrics, socket::Socket},
+    outputs::{grpc, log, metrics, socket::Socket},
     recorder::{Recorder, recording::Line},
 };
 use node_health_core::{
@@ -17,6 +17,7 @@ use node_health_core::{
     config::{Config, Mode},
     detectors,
     engine::Engine,
+    facts::{Fact, sandbox::SandboxFact},
     inventory::{link::Phase, pci::DeviceKind},
     sensor::{Sensor, SensorState},
     status::{ConditionStatus, Health, NodeState},
@@ -162,12 +163,23 @@ impl Names {
         // All is queued before the hub runs, or this machine's clock would ring the recorded timers.
         for line in lines {
             if let Line::Observation(observation) = line {
-                engine.step(&observation);
+                for transition in engine.step(&observation).transitions {
+                    let (at, why) = (engine.now(), None);
+                    let notice = Notice {
+                        at,
+                        transition,
+                        why,
+                    };
+                    self.fields("json log", "", &json!(log::alert_line(&notice)));
+                }
                 self.verdicts(&engine);
                 hub.observe(Arc::unwrap_or_clone(observation)).await;
             }
         }
         tokio::spawn(run);
+        // No recording has these.
+        hub.warn("config", Some("it is bad".into())).await;
+        hub.tell(Fact::Sandbox(SandboxFact::ScanGaveUp)).await;
         let request = http::Request::get("/metrics").body(String::new()).unwrap();
         let page = metrics::router(&hub).oneshot(request).await.unwrap();
         let page = page.collect().await.unwrap().to_bytes();
@@ -176,32 +188,37 @@ impl Names {
         let scratch = tempfile::tempdir().unwrap();
         let socket = scratch.path().join("socket");
         tokio::spawn(grpc::serve(Socket::bind(&socket).unwrap(), hub));
-        let mut events = Command::new(env!("CARGO_BIN_EXE_node-health"));
-        events.args([
-            "events",
-            "-o",
-            "json",
-            "--since",
-            "100years",
-            "--no-follow",
-            "--socket",
-        ]);
-        let output = tokio::task::spawn_blocking(move || events.arg(socket).output().unwrap());
-        for line in String::from_utf8(output.await.unwrap().stdout)
-            .unwrap()
-            .lines()
-        {
-            let event: Value = serde_json::from_str(line).unwrap();
-            self.add(
-                "json events",
-                event
-                    .as_object()
-                    .unwrap()
-                    .keys()
-                    .map(|key| format!(".{key}")),
-            );
+        let ask =
+            async |words: &str| printed(&format!("{words} --socket {}", socket.display())).await;
+        for event in ask("events -o json --since 100years --no-follow").await {
+            // The fields of `fact` are a recording's, which the fixtures guard.
+            let keys = event.as_object().unwrap().keys();
+            self.add("json events", keys.map(|key| format!(".{key}")));
         }
+        self.fields("json status", "", &ask("status -o json").await[0]);
+        self.fields("json nico", "", &ask("status -o nico").await[0]);
     }
+
+    /// With the sensors off and a check that fails, it is the same on any machine.
+    async fn doctor(&mut self) {
+        let scratch = tempfile::tempdir().unwrap();
+        fs::write(scratch.path().join("off"), "enabled: false").unwrap();
+        let folder = scratch.path().display();
+        let words = format!(
+            "doctor -o json --config {folder}/off --node-name n --kubeconfig {folder}/none"
+        );
+        self.fields("json doctor", "", &printed(&words).await[0]);
+    }
+}
+
+/// The JSON values that a command prints.
+async fn printed(words: &str) -> Vec<Value> {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_node-health"));
+    command.args(words.split(' '));
+    let output = tokio::task::spawn_blocking(move || command.output().unwrap());
+    let output = output.await.unwrap().stdout;
+    let values = serde_json::Deserializer::from_slice(&output).into_iter();
+    values.map(Result::unwrap).collect()
 }
 
 #[test]
@@ -210,6 +227,7 @@ fn no_public_name_comes_or_goes_unnoticed() {
     names.flags("node-health", &Cli::command());
     names.protos();
     names.words();
+    agent::runtime().unwrap().block_on(names.doctor());
     for folder in fixtures() {
         agent::runtime().unwrap().block_on(names.outputs(&folder));
     }
