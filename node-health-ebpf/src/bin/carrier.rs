@@ -7,14 +7,13 @@
 #![no_main]
 
 use aya_ebpf::{
-    Global,
-    helpers::{bpf_probe_read_kernel, generated::bpf_get_current_task},
+    helpers::generated::bpf_get_current_task,
     macros::{fentry, map},
     maps::{HashMap, RingBuf},
     programs::FEntryContext,
 };
 use node_health_common::{hardware::CarrierRecord, link::MAX_WATCHED};
-use node_health_ebpf::{now, send};
+use node_health_ebpf::{globals, member, now, send};
 
 /// Room for 1,365 edges. The kernel's counter makes up for any that are lost.
 #[map]
@@ -24,27 +23,11 @@ static EVENTS: RingBuf = RingBuf::with_byte_size(64 * 1024, 0);
 #[map]
 static WATCHED: HashMap<u32, u8> = HashMap::with_max_entries(MAX_WATCHED, 0);
 
-/// The inode number of that namespace.
-#[unsafe(no_mangle)]
-static NAMESPACE: Global<u32> = Global::new(0);
+// The inode number of that namespace.
+globals! { NAMESPACE }
 
-// Offsets of struct members, which the agent takes from the running kernel's BTF.
-#[unsafe(no_mangle)]
-static DEV_INDEX: Global<u32> = Global::new(0);
-#[unsafe(no_mangle)]
-static DEV_NAME: Global<u32> = Global::new(0);
-#[unsafe(no_mangle)]
-static DEV_NET: Global<u32> = Global::new(0);
-#[unsafe(no_mangle)]
-static DEV_STATE: Global<u32> = Global::new(0);
-#[unsafe(no_mangle)]
-static DEV_MTU: Global<u32> = Global::new(0);
-#[unsafe(no_mangle)]
-static DEV_LOSSES: Global<u32> = Global::new(0);
-#[unsafe(no_mangle)]
-static NET_INODE: Global<u32> = Global::new(0);
-#[unsafe(no_mangle)]
-static TASK_FLAGS: Global<u32> = Global::new(0);
+// Offsets of struct members.
+globals! { DEV_INDEX DEV_NAME DEV_NET DEV_STATE DEV_MTU DEV_LOSSES NET_INODE TASK_FLAGS }
 
 const LINK_STATE_START: u64 = 1;
 const LINK_STATE_NOCARRIER: u64 = 1 << 2;
@@ -81,11 +64,4 @@ fn report(dev: u64) -> Option<()> {
     };
     send(&EVENTS, &record);
     Some(())
-}
-
-#[inline(always)]
-fn member<T>(base: u64, offset: &Global<u32>) -> Option<T> {
-    let address = base.wrapping_add(offset.load().into());
-    // SAFETY: the helper checks the address, and each `T` here is valid with any bytes.
-    unsafe { bpf_probe_read_kernel(address as *const T) }.ok()
 }

@@ -14,7 +14,7 @@ use aya_ebpf::{
 };
 use aya_log_ebpf::debug;
 use node_health_common::link::{LinkRecord, MAX_PATTERNS, MAX_WATCHED, NAME_LEN, PatternKey};
-use node_health_ebpf::{count_lost, now, send};
+use node_health_ebpf::{now, send, send_loss};
 
 /// Room for 4,096 records: every link of the largest node may go down and up unread.
 #[map]
@@ -85,7 +85,7 @@ fn report(ctx: &SkBuffContext) -> Option<()> {
         return None;
     }
     let Some(offsets) = index_attributes(ctx, header.len) else {
-        count_lost();
+        send_loss(&EVENTS);
         return None;
     };
     let at = |kind: u16| Some(usize::from(offsets[usize::from(kind)])).filter(|at| *at != 0);

@@ -15,7 +15,7 @@ use aya_ebpf::{
 use node_health_common::hardware::{
     AER_PAUSE_NANOS, AerKey, AerRecord, AerTally, DEVICE_NAME_LEN, MAX_AER_TALLIES,
 };
-use node_health_ebpf::{count_lost, now, send};
+use node_health_ebpf::{count_lost, now, send, send_loss};
 
 /// Room for one record of every tally.
 #[map]
@@ -42,7 +42,7 @@ pub fn pcie(ctx: RawTracePointContext) -> i32 {
     if unsafe { bpf_probe_read_kernel_str_bytes(name, &mut key.device) }.is_ok() {
         count(key, status);
     } else {
-        count_lost();
+        send_loss(&EVENTS);
     }
     0
 }
@@ -75,7 +75,7 @@ fn count(key: AerKey, status: u32) {
         .insert(key, AerTally { status: 0, ..news }, 0)
         .is_err()
     {
-        // With no tally to slow them, these could fill the ring.
+        // With no tally to slow them, these could fill the ring. The next record tells of the count.
         if key.class != AerKey::FATAL {
             return count_lost();
         }

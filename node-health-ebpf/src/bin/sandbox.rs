@@ -17,7 +17,7 @@ use aya_ebpf::{
     programs::RawTracePointContext,
 };
 use node_health_common::sandbox::{Header, MAX_PROCESSES, StartRecord, TEXT_LEN, TextRecord};
-use node_health_ebpf::{count_lost, now, send};
+use node_health_ebpf::{count_lost, globals, now, send, send_loss};
 
 /// Room for the start and exit of some 500 processes, unread.
 #[map]
@@ -40,13 +40,6 @@ static SCAN: PerCpuArray<Scan> = PerCpuArray::with_max_entries(1, 0);
 
 #[map]
 static TEXT: PerCpuArray<TextRecord> = PerCpuArray::with_max_entries(1, 0);
-
-macro_rules! globals {
-    ($($name:ident)+) => {
-        $(#[unsafe(no_mangle)]
-        static $name: Global<u32> = Global::new(0);)+
-    };
-}
 
 // Set at load: the inodes of the agent's namespaces, a syscall number, and then member offsets.
 globals! {
@@ -373,7 +366,7 @@ fn read_text<T>(from: u64, to: &mut T) -> i64 {
     unsafe { helper::bpf_probe_read_user_str(to, len, from as *const _) }
 }
 
-/// An integer member of a kernel struct, or 0 if it cannot be read.
+/// An integer member of a kernel struct, or 0 if it cannot be read, which spares the verifier a branch.
 #[inline(always)]
 fn member<T: Default>(base: u64, offset: &Global<u32>) -> T {
     let mut value = T::default();
@@ -394,7 +387,7 @@ fn follow(pid: u32, pair: u64, reported: bool) -> bool {
     };
     let followed = PROCESSES.insert(pid, process, 0).is_ok();
     if !followed {
-        count_lost();
+        send_loss(&EVENTS);
     }
     followed
 }

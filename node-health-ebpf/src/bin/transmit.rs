@@ -6,39 +6,25 @@
 #![no_main]
 
 use aya_ebpf::{
-    Global,
-    helpers::{bpf_probe_read_kernel, bpf_probe_read_kernel_str_bytes},
+    helpers::bpf_probe_read_kernel_str_bytes,
     macros::{map, raw_tracepoint},
     maps::RingBuf,
     programs::RawTracePointContext,
 };
 use node_health_common::hardware::{DEVICE_NAME_LEN, TransmitRecord};
-use node_health_ebpf::{count_lost, now, send};
+use node_health_ebpf::{globals, member, now, send, send_loss};
 
 /// Room for 744 records. The watchdog of an interface fires once in some seconds.
 #[map]
 static EVENTS: RingBuf = RingBuf::with_byte_size(64 * 1024, 0);
 
-// Offsets of struct members, which the agent takes from the running kernel's BTF.
-#[unsafe(no_mangle)]
-static DEV_INDEX: Global<u32> = Global::new(0);
-#[unsafe(no_mangle)]
-static DEV_NAME: Global<u32> = Global::new(0);
-#[unsafe(no_mangle)]
-static DEV_NET: Global<u32> = Global::new(0);
-#[unsafe(no_mangle)]
-static DEV_DEVICE: Global<u32> = Global::new(0);
-#[unsafe(no_mangle)]
-static NET_INODE: Global<u32> = Global::new(0);
-#[unsafe(no_mangle)]
-static DEVICE_PARENT: Global<u32> = Global::new(0);
-#[unsafe(no_mangle)]
-static DEVICE_NAME: Global<u32> = Global::new(0);
+// Offsets of struct members.
+globals! { DEV_INDEX DEV_NAME DEV_NET DEV_DEVICE NET_INODE DEVICE_PARENT DEVICE_NAME }
 
 #[raw_tracepoint(tracepoint = "net_dev_xmit_timeout")]
 pub fn transmit(ctx: RawTracePointContext) -> i32 {
     if report(ctx.arg(0), ctx.arg::<u64>(1) as u32).is_none() {
-        count_lost();
+        send_loss(&EVENTS);
     }
     0
 }
@@ -67,15 +53,8 @@ fn report(dev: u64, queue: u32) -> Option<()> {
 #[inline(always)]
 fn name_parent(device: u64, name: &mut [u8; DEVICE_NAME_LEN]) -> Option<u64> {
     let parent = member::<u64>(device, &DEVICE_PARENT).filter(|parent| *parent != 0)?;
-    let text: *const u8 = member(parent, &DEVICE_NAME)?;
+    let text = member::<u64>(parent, &DEVICE_NAME)? as *const u8;
     // SAFETY: the helper checks the address, and writes no more than the buffer holds.
     unsafe { bpf_probe_read_kernel_str_bytes(text, name) }.ok()?;
     Some(parent)
-}
-
-#[inline(always)]
-fn member<T>(base: u64, offset: &Global<u32>) -> Option<T> {
-    let address = base.wrapping_add(offset.load().into());
-    // SAFETY: the helper checks the address, and each `T` here is valid with any bytes.
-    unsafe { bpf_probe_read_kernel(address as *const T) }.ok()
 }
