@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use smol_str::{SmolStr, format_smolstr};
 
-pub use self::aer::{AerErrors, AerSeverity};
+pub use self::aer::{AerClass, AerErrors, AerSeverity};
 use super::Summary;
 use crate::{
     ids::{PciAddress, Subject, Target},

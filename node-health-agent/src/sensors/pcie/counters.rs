@@ -31,7 +31,7 @@ pub fn coverage(sys: &Path) -> Result<String, &'static str> {
 /// The totals since boot that are not zero.
 pub(super) fn totals(sys: &Path) -> Vec<AerErrors> {
     let mut totals = Vec::new();
-    // By root port: the fatal errors that devices below it have to their own names.
+    // By root port: the fatal errors that it and the devices below it have to their own names.
     let mut named = BTreeMap::<PciAddress, u64>::new();
     let mut roots = Vec::new();
     for address in scan::addresses(sys) {
@@ -53,28 +53,30 @@ pub(super) fn totals(sys: &Path) -> Vec<AerErrors> {
                 .into_iter()
                 .flatten(),
         );
-        match sysfs::read::<u64>(folder.join("aer_rootport_total_err_fatal")) {
-            Some(heard) => roots.push((fatal, heard)),
-            None => {
-                totals.push(fatal);
-                if fatal.count > 0 {
-                    for above in scan::lineage(&folder) {
-                        let sum = named.entry(above).or_default();
-                        *sum = sum.saturating_add(fatal.count);
-                    }
-                }
+        totals.push(fatal);
+        if fatal.count > 0 {
+            for at in scan::lineage(&folder) {
+                let sum = named.entry(at).or_default();
+                *sum = sum.saturating_add(fatal.count);
             }
         }
+        let heard = sysfs::read::<u64>(folder.join("aer_rootport_total_err_fatal"));
+        roots.extend(heard.map(|heard| (address, heard)));
     }
     // A device's own count misses a fatal error whose status could not be read. Its root port's
     // count of messages does not, though it cannot say whose they were.
-    totals.extend(roots.into_iter().map(|(own, heard)| {
-        let unnamed = heard.saturating_sub(named.get(&own.address).copied().unwrap_or(0));
-        AerErrors {
-            count: own.count.max(unnamed),
-            ..own
+    for (address, heard) in roots {
+        let unnamed = AerErrors {
+            address,
+            severity: AerSeverity::Fatal,
+            status: 0,
+            count: heard.saturating_sub(named.get(&address).copied().unwrap_or(0)),
+        };
+        match totals.iter_mut().find(|own| own.class() == unnamed.class()) {
+            Some(own) => own.count = own.count.saturating_add(unnamed.count),
+            None => totals.push(unnamed),
         }
-    }));
+    }
     totals.retain(|total| total.count > 0);
     totals
 }
@@ -109,19 +111,6 @@ fn parse(text: &str, address: PciAddress, severity: AerSeverity) -> [AerErrors; 
         errors(status, others),
         errors(AerErrors::UNSUPPORTED_REQUEST, total - others),
     ]
-}
-
-/// The errors between two readings. A total that fell is of a device that was added anew.
-pub(super) fn rises(before: &[AerErrors], now: &[AerErrors]) -> Vec<AerErrors> {
-    let key = |sum: &AerErrors| (sum.address, sum.severity, sum.are_unsupported_requests());
-    let before: BTreeMap<_, _> = before.iter().map(|sum| (key(sum), sum.count)).collect();
-    let risen = now.iter().filter_map(|sum| {
-        let count = sum
-            .count
-            .checked_sub(before.get(&key(sum)).copied().unwrap_or(0))?;
-        (count > 0).then_some(AerErrors { count, ..*sum })
-    });
-    risen.collect()
 }
 
 #[cfg(test)]
@@ -177,11 +166,16 @@ mod tests {
             &format!("{nic}/aer_dev_fatal"),
             "MalfTLP 1\nTOTAL_ERR_FATAL 1",
         );
-        let new = rises(&unnamed, &totals(sys.root()));
+        let named = totals(sys.root());
+        let new = AerErrors::beyond(&AerErrors::by_class(&unnamed), &named);
         assert_eq!(
             lines(&new),
             ["0000:01:00.0 1 fatal error: Malformed TLP [MalfTLP]"]
         );
+        // A new card has new counters, and the port still has the old.
+        sys.write(&format!("{nic}/aer_dev_fatal"), "TOTAL_ERR_FATAL 0");
+        let new = AerErrors::beyond(&AerErrors::by_class(&named), &totals(sys.root()));
+        assert_eq!(new, []);
     }
 
     #[test]

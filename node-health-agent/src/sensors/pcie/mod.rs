@@ -119,7 +119,7 @@ async fn poll(port: &Port, detail: &str) -> Result<Infallible, Trouble> {
     loop {
         sleep(POLL).await;
         let now = read_totals(port).await?;
-        for errors in counters::rises(&before, &now) {
+        for errors in AerErrors::beyond(&AerErrors::by_class(&before), &now) {
             port.send(fact(errors)).await;
         }
         before = now;

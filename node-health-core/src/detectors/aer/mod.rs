@@ -80,7 +80,7 @@ impl Detector for Aer {
     const KINDS: &[&AlertKind] = &[&FATAL, &UNCORRECTABLE, &STORM];
 
     fn on_fact(&mut self, fact: &Fact, cx: &mut Context<'_>) {
-        self.ledger.keep_time(fact, cx.now.boot);
+        self.ledger.keep_time(fact, cx);
         let Fact::Hardware(fact) = fact else { return };
         match fact {
             HardwareFact::Aer(errors) => {

@@ -214,6 +214,43 @@ fn a_fatal_error_that_was_heard_and_cleared_does_not_return_from_its_root_ports_
 }
 
 #[test]
+fn replacing_a_drive_does_not_turn_its_fatal_error_into_a_new_one_of_its_port() {
+    let named = errors(DRIVE, AerSeverity::Fatal, 1 << 18, 1);
+    for watched in [true, false] {
+        let mut sim = machine(json!({}));
+        sim.aer(named);
+        sim.clear(FATAL).unwrap();
+        away(&mut sim, Span::secs(5), &[named]);
+        if watched {
+            sim.scan(&[DRIVE]);
+            sim.scan(&[]);
+        }
+        away(&mut sim, Span::secs(5), &[fatal(DRIVE_PORT)]);
+        sim.assert_none();
+        let again = errors(DRIVE_PORT, AerSeverity::Fatal, 0, 2);
+        away(&mut sim, Span::secs(5), &[again]);
+        sim.assert_one("critical", FATAL, DRIVE_PORT);
+    }
+}
+
+#[test]
+fn errors_from_a_month_with_the_sensor_switched_off_are_not_taken_for_new() {
+    for off in [
+        json!({"enabled": false}),
+        json!({"sensors": {"disabled": ["pcie"]}}),
+    ] {
+        let mut sim = machine(json!({}));
+        sim.configure(off);
+        sim.wait(Span::mins(30 * 24 * 60));
+        sim.configure(json!({}));
+        let totals = vec![poisoned(GPU1, 3), corrected(100)];
+        sim.hardware(HardwareFact::AerTotals(totals));
+        sim.sensor(Sensor::Pcie, SensorState::Active);
+        assert_eq!(sim.ever_raised(), NONE);
+    }
+}
+
+#[test]
 fn without_aer_the_condition_is_unknown_and_the_node_and_its_gpus_healthy() {
     let mut sim = machine(json!({}));
     sim.sensor(Sensor::Pcie, SensorState::Unsupported);
