@@ -77,9 +77,11 @@ impl PcieUnresponsive {
             let Ok(address) = subject.target.parse() else {
                 continue;
             };
-            // Sleep proves nothing, and a bridge's alert speaks for the device only once it stands.
+            // Sleep proves nothing, unless a new boot has found the device and put it to sleep.
+            let in_doubt = asleep.contains(&address) && before.contains_key(&address);
+            // A bridge's alert speaks for the device only once it stands.
             let spoken_for = pci.ancestors(address).any(|above| stands(above, cx));
-            if spoken_for || !silent.contains(&address) && !asleep.contains(&address) {
+            if spoken_for || !silent.contains(&address) && !in_doubt {
                 cx.about(&subject.target);
                 cx.clear(&UNRESPONSIVE, &subject);
             } else if let Some(since) = before.get(&address) {

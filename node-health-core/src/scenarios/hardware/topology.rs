@@ -93,6 +93,21 @@ fn a_reboot_is_recommended_only_once() {
 }
 
 #[test]
+fn a_gpu_that_comes_back_from_the_reboot_and_goes_to_sleep_is_cured() {
+    let mut sim = with_a_fallen_gpu();
+    let asleep = || HardwareFact::PciAnswers(vec![answer(GPU0, PciState::Asleep, None)]);
+    for _ in 0..2 {
+        sim.hardware(asleep());
+        sim.restart();
+        sim.assert_one("critical", UNRESPONSIVE, GPU0);
+    }
+    sim.reboot();
+    sim.scan(&[]);
+    sim.hardware(asleep());
+    sim.assert_none();
+}
+
+#[test]
 fn devices_that_leave_in_good_order_are_not_missing() {
     let mut sim = machine(json!({}));
     sim.aer(unsupported(GPU0, 1));
