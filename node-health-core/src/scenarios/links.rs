@@ -485,3 +485,12 @@ fn links_past_the_bound_are_reported() {
     assert_eq!(status.devices.len(), 4096);
     assert!(status.overflows["watched links"] >= 4);
 }
+
+#[test]
+fn an_excluded_port_does_not_erase_the_alert_of_a_sibling_with_the_same_number() {
+    let ports = vec![nic("eth0", PCI0), nic("eth1", PCI0)];
+    let mut sim = Sim::with_links(json!({"links": {"exclude": ["eth0"]}}), ports);
+    sim.pull("eth1");
+    sim.survey();
+    assert_eq!(sim.alerts(), ETH0_DOWN);
+}

@@ -1,6 +1,6 @@
 //! Brings the watched links in line with a survey.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Links, Update};
 use crate::{
@@ -22,10 +22,10 @@ impl Links {
             blind_since.is_some_and(|since| cx.now.since(since) > cx.config.span(WINDOW));
         // A link that is new after a gap may have been there all along, so it gets no grace of its own.
         let was_listening = blind_since.is_none();
-        let mut losses = BTreeMap::new();
+        let (mut losses, mut taken) = (BTreeMap::new(), BTreeSet::new());
         self.unwatched.clear();
         for found in &survey.links {
-            let subject = subject_of(found, &losses);
+            let subject = subject_of(found, &mut taken);
             let LinkState { address, name, .. } = &found.state;
             let is_new = !self.links.contains_key(&subject);
             if !is_watched(name, &found.identity, &cx.config.links) {
@@ -159,16 +159,15 @@ impl Links {
 }
 
 /// A link is known by its PCI address and port, or by its name if it has none.
-fn subject_of(found: &LinkDescription, taken: &BTreeMap<Subject, u32>) -> Subject {
+fn subject_of(found: &LinkDescription, taken: &mut BTreeSet<Subject>) -> Subject {
     let name = found.state.name.clone();
     let Some(pci) = found.identity.pci else {
         return Subject::whole(name);
     };
     let subject = Subject::part(pci, found.identity.port.clone());
     // Some drivers give all of a function's ports the same number.
-    if taken.contains_key(&subject) {
-        Subject::part(pci, name)
-    } else {
-        subject
+    match taken.insert(subject.clone()) {
+        true => subject,
+        false => Subject::part(pci, name),
     }
 }
