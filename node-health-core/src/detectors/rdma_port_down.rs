@@ -148,14 +148,16 @@ impl RdmaPortDown {
                     .or_insert(cx.now.boot + wait);
             }
         }
-        self.judge_all(cx);
+        self.judge_all(true, cx);
     }
 
-    fn judge_all(&self, cx: &mut Context<'_>) {
-        self.down.keys().for_each(|subject| self.judge(subject, cx));
+    fn judge_all(&self, just_read: bool, cx: &mut Context<'_>) {
+        self.down
+            .keys()
+            .for_each(|subject| self.judge(subject, just_read, cx));
     }
 
-    fn judge(&self, subject: &Subject, cx: &mut Context<'_>) {
+    fn judge(&self, subject: &Subject, just_read: bool, cx: &mut Context<'_>) {
         let (Some(port), Some(due)) = (self.present.get(subject), self.down.get(subject)) else {
             return;
         };
@@ -171,7 +173,7 @@ impl RdmaPortDown {
             cx.clear(&RDMA_PORT_DOWN, subject);
         } else if cx.now.boot < *due {
             cx.wake_at(subject, Some(*due));
-        } else if !follows_link {
+        } else if !follows_link && (just_read || cx.can_confirm(&RDMA_PORT_DOWN, subject)) {
             let advice = match port.physical.as_str() {
                 "LinkUp" if !port.ethernet => "it has a signal, so check the subnet manager",
                 _ => "check the cable, the transceiver and the switch port",
@@ -214,7 +216,7 @@ impl Detector for RdmaPortDown {
                     }
                 }
             }
-            Fact::Config(_) => self.judge_all(cx),
+            Fact::Config(_) => self.judge_all(false, cx),
             _ => {}
         }
     }
@@ -249,7 +251,7 @@ impl Detector for RdmaPortDown {
                 if change.phase == Phase::Up {
                     *due = (*due).max(cx.now.boot + LAG);
                 }
-                self.judge(&subject, cx);
+                self.judge(&subject, false, cx);
             }
         }
     }
@@ -257,10 +259,7 @@ impl Detector for RdmaPortDown {
     fn on_timer(&mut self, subject: &Subject, cx: &mut Context<'_>) {
         match self.present.get(subject) {
             Some(port) if port.active => cx.clear(&RDMA_PORT_DOWN, subject),
-            _ if self.down.contains_key(subject) && cx.can_confirm(&RDMA_PORT_DOWN, subject) => {
-                self.judge(subject, cx);
-            }
-            _ => {}
+            _ => self.judge(subject, false, cx),
         }
     }
 

@@ -6,6 +6,7 @@ use crate::{
         RdmaCounter::{self, Downed, Integrity, Overrun, Recovery, Symbol},
         RdmaPort,
     },
+    sensor::{Sensor, SensorState},
     time::Span,
 };
 
@@ -90,6 +91,19 @@ fn a_reboot_neither_cures_a_dead_port_nor_hides_one_that_died_in_it() {
     sim.wait(Span::secs(1));
     sim.reboot();
     sim.hardware(HardwareFact::RdmaPorts(Vec::new()));
+    set(&mut sim, HCA, false);
+    sim.assert_one("critical", DOWN, HCA);
+}
+
+#[test]
+fn a_reload_of_config_confirms_no_port_as_down_while_the_sensor_is_blind() {
+    let mut sim = with_port(HCA);
+    sim.reboot();
+    set(&mut sim, HCA, false);
+    sim.sensor(Sensor::Rdma, SensorState::Failed);
+    sim.wait(Span::mins(3));
+    sim.configure(json!({"observeOnly": true}));
+    sim.assert_none();
     set(&mut sim, HCA, false);
     sim.assert_one("critical", DOWN, HCA);
 }
