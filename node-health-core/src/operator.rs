@@ -118,6 +118,10 @@ impl Operator {
         }))
     }
 
+    pub fn has(&self, id: &str) -> bool {
+        self.alerts.contains_key(id)
+    }
+
     pub fn forget(&mut self, id: &str) {
         self.alerts.remove(id);
     }

@@ -121,9 +121,9 @@ impl Board {
         self.touched.extend(entries.map(|(key, _)| key.clone()));
     }
 
-    pub fn drop_past_events(&mut self) {
+    pub fn clear_all(&mut self, chosen: impl Fn(&AlertId) -> bool) {
         for ((_, id), entry) in &mut self.entries {
-            if AlertKind::find(id).is_some_and(|kind| !kind.survives_reboot) {
+            if chosen(id) {
                 entry.parts.clear();
             }
         }

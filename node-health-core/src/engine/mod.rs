@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use crate::{
-    alerts::{Alert, Board, Circumstances, ConditionType},
+    alerts::{Alert, AlertKind, Board, Circumstances, ConditionType},
     config::Config,
     detectors::{Context, Detectors},
     facts::{Fact, Observation},
@@ -110,10 +110,6 @@ impl Engine {
 
     pub fn config(&self) -> &Arc<Config> {
         &self.config
-    }
-
-    pub fn inventory(&self) -> &Inventory {
-        &self.inventory
     }
 
     /// Faults in the making, each with why it is not yet an alert.
@@ -225,8 +221,12 @@ impl Engine {
         if rebooted {
             self.detectors = Detectors::default();
             self.timers = Timers::default();
-            self.board.drop_past_events();
         }
+        self.board.clear_all(|id| match AlertKind::find(id) {
+            Some(kind) => rebooted && !kind.survives_reboot,
+            // After a rollback, an alert that a newer release raised has no detector to clear it.
+            None => !self.operator.has(id),
+        });
         (self.boot_id, self.now, self.node_ready) = (boot_id.clone(), at, None);
         self.overflows.clear();
         self.awaited = Sensor::ALL.iter().copied().collect();

@@ -193,3 +193,18 @@ fn every_rule_names_only_thresholds_that_exist() {
         );
     }
 }
+
+#[test]
+fn an_alert_from_a_newer_release_does_not_outlive_a_rollback() {
+    let mut sim = node(json!({}));
+    sim.pull("eth0");
+    let state = serde_json::to_string(&sim.engine).unwrap();
+    sim.engine = serde_json::from_str(&state.replace("LinkDown", "LinkOdd")).unwrap();
+    sim.plug("eth0");
+    sim.restart();
+    assert_eq!(
+        (sim.alerts(), sim.status().state),
+        (vec![], NodeState::Healthy)
+    );
+    assert_eq!(sim.condition(OperatorAlert), False);
+}
