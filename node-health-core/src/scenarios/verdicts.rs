@@ -34,6 +34,17 @@ fn what_a_failed_sensor_cannot_see_is_unknown_yet_still_offered() {
 }
 
 #[test]
+fn a_nic_is_unknown_while_any_of_its_sensors_has_failed() {
+    for sensor in [Sensor::Transmit, Sensor::Devlink, Sensor::Rdma] {
+        let mut sim = node(json!({}));
+        sim.sensor(sensor, SensorState::Unsupported);
+        assert_eq!(sim.health("eth0"), Health::Healthy);
+        sim.sensor(sensor, SensorState::Failed);
+        assert_eq!(sim.health("eth0"), Health::Unknown);
+    }
+}
+
+#[test]
 fn a_critical_alert_outranks_a_failed_sensor() {
     let mut sim = node(json!({}));
     sim.pull("eth0");
