@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use node_health_tests::{Agent, Health, Lab};
+use node_health_tests::{Agent, Health, Lab, faults::ever_raised};
 
 const HCA: &str = "0000:c1:00.0";
 const PORT: &str = "/sys/class/infiniband/mlx5_0/ports/1";
@@ -57,4 +57,78 @@ fn symbol_errors_that_rise_over_a_restart_are_critical() {
     agent.restart();
     let status = agent.wait_condition("NetworkLinkProblem", "True");
     assert_eq!(status.alert_on("RdmaLinkErrors", HCA)["action"], "repair");
+}
+
+const GPU: &str = "0000:17:00.0";
+const GPU_CONFIG: &str = "pcie: {expected: [{vendor: '10de', device: '2330'}]}";
+
+/// Makes a GPU the only device on the lab's `/sys/bus`. Its files are in the scratch folder.
+fn add_gpu(lab: &Lab) {
+    lab.write(
+        &format!("{GPU}/uevent"),
+        "PCI_CLASS=30200\nPCI_ID=10DE:2330\n",
+    );
+    lab.write(&format!("{GPU}/config"), "answers");
+    lab.sh(&format!(
+        "mount -t tmpfs tmpfs /sys/bus; mkdir -p /sys/bus/pci/devices
+        ln -s $PWD/{GPU} /sys/bus/pci/devices"
+    ))
+    .ok();
+}
+
+#[test]
+fn an_agent_that_is_out_of_descriptors_takes_no_device_for_gone() {
+    let lab = Lab::new();
+    add_gpu(&lab);
+    let agent = Agent::with_config(&lab, GPU_CONFIG);
+    agent.wait_device(GPU, "healthy");
+    let limit = |files: u32| {
+        let pid = agent.pid();
+        lab.sh(&format!("prlimit --pid {pid} --nofile={files}:"))
+            .ok()
+    };
+
+    limit(3);
+    // A uevent, of a link of our own, makes the sensor list the devices anew.
+    lab.cable("eth0");
+    lab.sh("echo change >/sys/class/net/eth0/uevent").ok();
+    agent.wait_log("listing the PCI devices failed; raise the limit on open files");
+    limit(1024);
+    agent.wait_sensor("topology", "active");
+    assert_eq!(ever_raised(&agent), [""; 0]);
+}
+
+#[test]
+fn a_device_whose_config_space_cannot_be_read_is_unknown() {
+    let lab = Lab::new();
+    add_gpu(&lab);
+    fs::remove_file(lab.path(&format!("{GPU}/config"))).unwrap();
+    let agent = Agent::with_config(&lab, GPU_CONFIG);
+    let status = agent.wait_sensor("topology", "failed");
+    let detail = status.sensor("topology")["detail"].to_string();
+    assert!(
+        detail.contains(&format!("config space of {GPU}")),
+        "{detail}"
+    );
+    assert_eq!(status.device(GPU)["health"], "unknown");
+}
+
+#[test]
+fn a_poll_of_config_space_that_blocks_fails_the_sensor() {
+    let lab = Lab::new();
+    add_gpu(&lab);
+    // A silent device is polled each second, and an absent file is opened each time.
+    lab.write(&format!("{GPU}/config"), [0xff; 64]);
+    let agent = Agent::with_config(&lab, GPU_CONFIG);
+    agent.wait_sensor("topology", "active");
+    lab.sh(&format!(
+        "mkdir {GPU}/power; mkfifo {GPU}/power/runtime_status"
+    ))
+    .ok();
+    let status = agent.wait_sensor("topology", "failed");
+    assert!(
+        status.sensor("topology")["detail"]
+            .to_string()
+            .contains("has blocked")
+    );
 }

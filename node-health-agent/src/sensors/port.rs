@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::anyhow;
+use anyhow::{Context, anyhow};
 use node_health_core::{
     config::Config,
     facts::{Fact, Observation, link::LinkInterest, sandbox::SandboxRequest},
@@ -16,6 +16,7 @@ use node_health_core::{
 };
 use tokio::{sync::watch, time::timeout};
 
+use super::sysfs;
 use crate::{clock, hub::Handle, kubernetes::Cluster};
 
 /// How long a read may block before its sensor counts as blind.
@@ -127,14 +128,15 @@ impl Port {
         what: &str,
         read: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, Trouble> {
-        let mut task = tokio::task::spawn_blocking(read);
+        let mut task = tokio::task::spawn_blocking(|| sysfs::checked(read));
         if let Ok(result) = timeout(BLOCKED, &mut task).await {
-            return Ok(result?);
+            let short = || format!("{what} failed; raise the limit on open files or on memory");
+            return Ok(result?.with_context(short)?);
         }
         let blocked =
             format!("{what} has blocked for over {BLOCKED:?}; look in dmesg for a hung driver");
         self.report(SensorState::Failed, &blocked).await;
-        task.await?;
+        let _stale = task.await?;
         Err(Trouble::Failed(anyhow!(blocked)))
     }
 }

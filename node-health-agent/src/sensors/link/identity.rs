@@ -37,7 +37,7 @@ pub fn identify(found: &Message, folder: &Path) -> LinkIdentity {
 }
 
 fn identify_hardware(folder: &Path) -> Option<LinkIdentity> {
-    let device = fs::canonicalize(folder.join("device")).ok()?;
+    let device = sysfs::found(fs::canonicalize(folder.join("device")))?;
     // A switchdev representor, such as pf0vf3, mirrors a VF's admin state and has no cable.
     let port_name: String = sysfs::read(folder.join("phys_port_name")).unwrap_or_default();
     if port_name.contains("pf") || port_name.contains("vf") {
@@ -68,17 +68,14 @@ pub fn lent(sys: &Path) -> Vec<(PciAddress, Option<String>)> {
     let devices = ["bus/pci/devices", "bus/virtio/devices"]
         .into_iter()
         .flat_map(|bus| {
-            fs::read_dir(sys.join(bus))
-                .into_iter()
-                .flatten()
-                .flatten()
-                .map(|entry| entry.path())
+            let names = sysfs::list(sys.join(bus)).unwrap_or_default();
+            names.into_iter().map(move |name| sys.join(bus).join(name))
         });
     devices
         .filter(|device| sysfs::list(device.join("net")).is_some_and(|names| names.is_empty()))
         .filter(|device| !device.join("physfn").exists())
         .filter_map(|device| {
-            let path = fs::canonicalize(&device).ok()?;
+            let path = sysfs::found(fs::canonicalize(&device))?;
             let address = path
                 .iter()
                 .rev()

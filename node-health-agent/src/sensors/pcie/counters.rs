@@ -37,7 +37,7 @@ pub(super) fn totals(sys: &Path) -> Vec<AerErrors> {
     for address in scan::addresses(sys) {
         let folder = scan::folder(sys, address);
         let read = |name, severity| {
-            let text = fs::read_to_string(folder.join(name)).ok()?;
+            let text = sysfs::found(fs::read_to_string(folder.join(name)))?;
             Some(parse(&text, address, severity))
         };
         let Some([fatal, _]) = read("aer_dev_fatal", AerSeverity::Fatal) else {

@@ -1,8 +1,7 @@
 //! Reads the ports under `/sys/class/infiniband`.
 
 use std::{
-    collections::BTreeSet,
-    fs, mem,
+    mem,
     path::{Path, PathBuf},
 };
 
@@ -27,9 +26,8 @@ struct Entry {
     /// Its `state` is empty until it has been read.
     port: RdmaPort,
     failed_reads: u32,
-    /// Those that have been logged as unreadable.
-    unreadable: BTreeSet<RdmaCounter>,
-    full: Option<RdmaCounter>,
+    /// Why a counter cannot show new errors, as of the last reading.
+    gap: Option<String>,
 }
 
 impl Ports {
@@ -95,21 +93,15 @@ impl Ports {
     /// The sensor's state, and its detail.
     pub fn condition(&self) -> (SensorState, String) {
         let mut entries = self.ports.iter();
-        let full = entries
-            .clone()
-            .find_map(|entry| Some((entry.port.title(), entry.full?)));
+        let gap = entries.clone().find_map(|entry| entry.gap.clone());
         if let Some(mute) = entries.find(|entry| entry.failed_reads >= MAX_FAILED_READS) {
             let title = mute.port.title();
             (
                 SensorState::Failed,
                 format!("cannot read the state of {title}; look in dmesg for its driver"),
             )
-        } else if let Some((title, counter)) = full {
-            let fix = "reset it with `perfquery -R`";
-            (
-                SensorState::Degraded,
-                format!("{counter} of {title} is at its maximum, so it counts no more; {fix}"),
-            )
+        } else if let Some(gap) = gap {
+            (SensorState::Degraded, gap)
         } else if self.is_empty() {
             (
                 SensorState::Unsupported,
@@ -139,8 +131,7 @@ impl Entry {
                 physical: SmolStr::default(),
             },
             failed_reads: 0,
-            unreadable: BTreeSet::new(),
-            full: None,
+            gap: None,
         }
     }
 
@@ -170,39 +161,30 @@ impl Entry {
 
     fn read_counters(&mut self) -> RdmaCounters {
         let mut values = RdmaCounters::new();
+        self.gap = None;
         for &counter in RdmaCounter::ALL {
-            let problem = match fs::read_to_string(self.folder.join(format!("counters/{counter}")))
-            {
-                // Software devices and many RoCE drivers have none.
-                Err(error) if error.kind() == std::io::ErrorKind::NotFound => continue,
-                Err(error) => error.to_string(),
-                Ok(text) => match text.trim().parse() {
-                    Ok(value) => {
-                        values.insert(counter, value);
-                        continue;
-                    }
-                    Err(_) => format!("it reads {text:?}"),
-                },
+            let path = self.folder.join(format!("counters/{counter}"));
+            let value = sysfs::read(&path);
+            values.extend(value.map(|value| (counter, value)));
+            let gap = match value {
+                Some(value) if value == counter.maximum() => {
+                    "is at its maximum, so it counts no more; reset it with `perfquery -R`"
+                }
+                // Software devices and many RoCE drivers have no such file.
+                None if path.exists() => "cannot be read, so it is not watched",
+                _ => continue,
             };
-            if self.unreadable.insert(counter) {
-                tracing::warn!(
-                    "{counter} of {} is not watched: {problem}",
-                    self.port.title()
-                );
-            }
+            let title = self.port.title();
+            self.gap
+                .get_or_insert(format!("{counter} of {title} {gap}"));
         }
-        let is_full = |counter: &RdmaCounter| values.get(counter) == Some(&counter.maximum());
-        self.full = RdmaCounter::ALL.iter().copied().find(is_full);
         values
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::{
-        io,
-        sync::{Arc, Mutex},
-    };
+    use std::fs;
 
     use super::*;
     use crate::sensors::fixture::Sysfs;
@@ -269,41 +251,21 @@ mod tests {
         );
     }
 
-    #[derive(Clone, Default)]
-    struct Log(Arc<Mutex<Vec<u8>>>);
-
-    impl io::Write for Log {
-        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-            self.0.lock().unwrap().write(bytes)
-        }
-
-        fn flush(&mut self) -> io::Result<()> {
-            Ok(())
-        }
-    }
-
     #[test]
-    fn a_counter_that_gives_einval_is_logged_once_and_the_others_still_work() {
+    fn a_counter_that_gives_einval_degrades_the_sensor_for_good_and_the_others_still_work() {
         let (sys, mut ports) = adapter();
         let counter = sys.path(&format!("{PORT}/counters/symbol_error"));
         fs::remove_file(&counter).unwrap();
         // A namespace's file opens, and then answers each read with EINVAL.
         std::os::unix::fs::symlink("/proc/self/ns/uts", counter).unwrap();
-        let log = Log::default();
-        let writer = log.clone();
-        let subscriber = tracing_subscriber::fmt().with_writer(move || writer.clone());
-        tracing::subscriber::with_default(subscriber.finish(), || {
-            for _ in 0..3 {
-                ports.scan();
-                let counters = ports.counters().remove(0).1;
-                assert_eq!(counters.len(), RdmaCounter::ALL.len() - 1);
-            }
-        });
-        let log = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
-        assert_eq!(log.lines().count(), 1, "{log}");
-        assert!(
-            log.contains("symbol_error") && log.contains("Invalid argument"),
-            "{log}"
-        );
+        // The log has a line only when the state or the detail changes.
+        let detail =
+            "symbol_error of mlx5_0 port 1 (0000:01:00.0) cannot be read, so it is not watched";
+        for _ in 0..3 {
+            ports.scan();
+            let counters = ports.counters().remove(0).1;
+            assert_eq!(counters.len(), RdmaCounter::ALL.len() - 1);
+            assert_eq!(ports.condition(), (SensorState::Degraded, detail.into()));
+        }
     }
 }

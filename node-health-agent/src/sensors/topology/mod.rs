@@ -10,20 +10,25 @@ use std::{
     path::Path,
     sync::{
         Arc, Mutex, PoisonError,
+        atomic::{AtomicBool, Ordering::Relaxed},
         mpsc::{self, RecvTimeoutError},
     },
     time::Duration,
 };
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use node_health_core::{
     facts::{
         Fact,
         hardware::{HardwareFact, PciAnswer, PciState},
     },
+    ids::PciAddress,
     sensor::SensorState,
 };
-use tokio::{task::spawn_blocking, time::sleep};
+use tokio::{
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
 
 use self::poll::Poller;
 use super::{Port, Trouble, uevent::Uevents};
@@ -34,14 +39,15 @@ const POLL: Duration = Duration::from_secs(15);
 /// While a device is silent, which tells a reset from a fault.
 const CLOSE_POLL: Duration = Duration::from_secs(1);
 
-/// How often a poll goes through `Port::blocking`, which notices if the others are stuck.
-const WATCHED_POLL: Duration = Duration::from_mins(2);
+/// A device that is being removed fails a few polls before its uevent comes.
+const MAX_FAILED_POLLS: u32 = 20;
 
 pub(super) async fn run(port: &Port) -> Result<Infallible, Trouble> {
     let sys = Path::new("/sys");
     let mut uevents = Uevents::open(&["pci", "net", "infiniband"]);
     let (mut requests, mut config) = (port.requests().topology.subscribe(), port.config());
     let (mut sent_devices, mut sent_answers) = (None, None);
+    let mut failed_polls = 0;
     loop {
         let devices = port
             .blocking("listing the PCI devices", || scan::scan(sys))
@@ -69,11 +75,18 @@ pub(super) async fn run(port: &Port) -> Result<Infallible, Trouble> {
             let answers = port
                 .blocking("reading PCI config space", move || ask(&asked))
                 .await?;
-            let Some(answers) = answers else {
-                // A device is being removed, and its uevent may not have come yet.
-                sleep(CLOSE_POLL / 4).await;
-                break;
+            let answers = match answers {
+                Ok(answers) => answers,
+                Err(_) if failed_polls < MAX_FAILED_POLLS => {
+                    failed_polls += 1;
+                    sleep(CLOSE_POLL / 4).await;
+                    break;
+                }
+                Err(address) => Err(anyhow!(
+                    "cannot read the config space of {address}; look in dmesg for it"
+                ))?,
             };
+            failed_polls = 0;
             let silent = answers
                 .iter()
                 .any(|answer| answer.state == PciState::Silent);
@@ -86,7 +99,6 @@ pub(super) async fn run(port: &Port) -> Result<Infallible, Trouble> {
             port.report(state, &detail).await;
             tokio::select! {
                 () = until_different(&poller, answers, if silent { CLOSE_POLL } else { POLL }), if !idle => {}
-                () = sleep(WATCHED_POLL), if !idle => {}
                 asked = requests.changed() => asked?,
                 changed = config.changed() => break changed?,
                 () = uevents.changed() => break,
@@ -95,7 +107,7 @@ pub(super) async fn run(port: &Port) -> Result<Infallible, Trouble> {
     }
 }
 
-fn ask(poller: &Mutex<Poller>) -> Option<Vec<PciAnswer>> {
+fn ask(poller: &Mutex<Poller>) -> Result<Vec<PciAnswer>, PciAddress> {
     poller.lock().unwrap_or_else(PoisonError::into_inner).ask()
 }
 
@@ -105,11 +117,17 @@ async fn until_different(poller: &Arc<Mutex<Poller>>, known: Vec<PciAnswer>, eve
     let poller = Arc::clone(poller);
     // Dropping this future drops the sender, which ends the thread's wait.
     let (_wanted, unwanted) = mpsc::channel::<Infallible>();
-    let poll = move || {
-        while unwanted.recv_timeout(every) == Err(RecvTimeoutError::Timeout)
-            && ask(&poller).as_ref() == Some(&known)
-        {}
-    };
-    // However it ended, the caller asks again.
-    let _ = spawn_blocking(poll).await;
+    let polled = Arc::new(AtomicBool::new(false));
+    let mut thread = spawn_blocking({
+        let polled = Arc::clone(&polled);
+        move || {
+            while unwanted.recv_timeout(every) == Err(RecvTimeoutError::Timeout)
+                && ask(&poller).as_ref() == Ok(&known)
+            {
+                polled.store(true, Relaxed);
+            }
+        }
+    });
+    // The caller asks again once the thread has ended or is stuck, and so finds out which.
+    while timeout(every + CLOSE_POLL, &mut thread).await.is_err() && polled.swap(false, Relaxed) {}
 }

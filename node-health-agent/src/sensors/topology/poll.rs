@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     fs::File,
-    io, iter,
+    iter,
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
     sync::Arc,
@@ -72,11 +72,11 @@ impl Poller {
         }
     }
 
-    /// `None` if a device has left sysfs.
-    pub fn ask(&mut self) -> Option<Vec<PciAnswer>> {
+    /// The error is a device that cannot be read, as when it has left sysfs.
+    pub fn ask(&mut self) -> Result<Vec<PciAnswer>, PciAddress> {
         let mut answers = Vec::new();
         for device in &mut self.devices {
-            let answer = device.ask(&self.sys)?;
+            let answer = device.ask(&self.sys).ok_or(device.address)?;
             answers.push(answer);
             if answer.state != PciState::Silent {
                 continue;
@@ -84,14 +84,17 @@ impl Poller {
             // The fault lies with the topmost bridge that is silent too.
             for &address in &device.bridges {
                 let config = scan::folder(&self.sys, address).join("config");
-                let bridge = bare(address, state(&mut Attribute::new(config, false))?);
+                let bridge = bare(
+                    address,
+                    state(&mut Attribute::new(config, false)).ok_or(address)?,
+                );
                 if bridge.state != PciState::Silent || answers.contains(&bridge) {
                     break;
                 }
                 answers.push(bridge);
             }
         }
-        Some(answers)
+        Ok(answers)
     }
 }
 
@@ -102,7 +105,7 @@ impl Device {
         if self
             .power
             .read(&mut text)
-            .is_ok_and(|status| status.starts_with(b"suspend"))
+            .is_some_and(|status| status.starts_with(b"suspend"))
         {
             return Some(bare(self.address, PciState::Asleep));
         }
@@ -110,7 +113,7 @@ impl Device {
         if answer.state == PciState::Silent || !self.judged_by_width {
             return Some(answer);
         }
-        let width = self.width.read(&mut text).ok();
+        let width = self.width.read(&mut text);
         let width = width.and_then(|text| str::from_utf8(text).ok()?.trim().parse().ok());
         let most = |at| sysfs::read(scan::folder(sys, at).join("max_link_width")).filter(is_width);
         let possible = || Some(most(self.address)?.min(most(*self.bridges.first()?)?));
@@ -139,8 +142,8 @@ fn bare(address: PciAddress, state: PciState) -> PciAnswer {
 fn state(config: &mut Attribute) -> Option<PciState> {
     // A VF that is passed to a guest may show all ones as its ids, but not as its class.
     let mut header = [0; 12];
-    let first = config.read(&mut header[..4]).ok()?;
-    let silent = first == [0xff; 4] && config.read(&mut header).ok()? == [0xff; 12];
+    let first = config.read(&mut header[..4])?;
+    let silent = first == [0xff; 4] && config.read(&mut header)? == [0xff; 12];
     Some(if silent {
         PciState::Silent
     } else {
@@ -161,13 +164,11 @@ impl Attribute {
         Self { path, hold, file }
     }
 
-    fn read<'a>(&mut self, buffer: &'a mut [u8]) -> io::Result<&'a [u8]> {
-        let file = self
-            .file
-            .take()
-            .map_or_else(|| File::open(&self.path), Ok)?;
-        let length = file.read_at(buffer, 0)?;
+    fn read<'a>(&mut self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+        let open = || sysfs::found(File::open(&self.path));
+        let file = self.file.take().or_else(open)?;
+        let length = sysfs::found(file.read_at(buffer, 0))?;
         self.file = self.hold.then_some(file);
-        Ok(&buffer[..length])
+        Some(&buffer[..length])
     }
 }

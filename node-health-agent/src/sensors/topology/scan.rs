@@ -40,7 +40,7 @@ pub fn folder(sys: &Path, address: PciAddress) -> PathBuf {
 
 /// The PCI functions on the way to the device that a link leads to, from the root down.
 pub fn lineage(link: &Path) -> Vec<PciAddress> {
-    let path = fs::read_link(link).unwrap_or_default();
+    let path = sysfs::found(fs::read_link(link)).unwrap_or_default();
     // A host bridge's folder, such as `pci0000:00`, is no address.
     let parts = path.iter().filter_map(|part| part.to_str()?.parse().ok());
     parts.collect()
@@ -67,7 +67,7 @@ fn describe(
     slots: &BTreeMap<String, SmolStr>,
 ) -> Option<PciDevice> {
     let folder = folder(sys, address);
-    let uevent = fs::read_to_string(folder.join("uevent")).ok()?;
+    let uevent = sysfs::found(fs::read_to_string(folder.join("uevent")))?;
     let field = |key| uevent.lines().find_map(|line| line.strip_prefix(key));
     let hex = |digits| u16::from_str_radix(digits, 16).ok();
     let (vendor, device) = field("PCI_ID=")?.split_once(':')?;
