@@ -1,6 +1,9 @@
 //! Debian's CNI plugins, through the real probe.
 
-use std::{fs, process::Command};
+use std::{
+    fs,
+    process::{Command, Stdio},
+};
 
 use node_health_tests::{
     Agent, Guest, GuestAgent, Health, Kernel, Lab, Process, Run,
@@ -321,4 +324,24 @@ fn a_real_plugin_and_its_error_are_seen_on_each_guest_kernel_with_no_tracefs() {
         };
         wait::until("the wedge", retry, |name| name == "address-pool-empty");
     }
+}
+
+#[test]
+fn a_full_table_of_processes_is_told_as_a_loss_though_no_run_starts_or_ends() {
+    let lab = Lab::new();
+    let agent = start(&lab);
+    // A mere fork sends no record. All of them end when their input does.
+    let script = "exec 3<&0; for n in $(seq 4100); do read line <&3 & done; wait";
+    let mut plugin = command("sh");
+    plugin.args(["-c", script]).stdin(Stdio::piped());
+    let variables = [
+        ("COMMAND", "CHECK"),
+        ("CONTAINERID", "c1"),
+        ("IFNAME", "eth0"),
+        ("PATH", "/bin"),
+    ];
+    plugin.envs(variables.map(|(name, value)| (format!("CNI_{name}"), value)));
+    let mut plugin = plugin.spawn().unwrap();
+    agent.wait_for("the loss", |now| now.sensor("sandbox")["lost"] != 0);
+    plugin.wait().unwrap();
 }
