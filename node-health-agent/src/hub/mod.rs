@@ -2,25 +2,23 @@
 //!
 //! It waits for nothing but its input and the engine's next deadline.
 
+mod handle;
+
 use std::{collections::BTreeMap, sync::Arc};
 
 use node_health_core::{
     config::Config,
     engine::Engine,
     facts::{Fact, Observation, link::LinkFact},
-    operator::{Command, Reply},
+    operator::Reply,
     status::Status,
     step::Transition,
     time::{BootTime, Moment, Span},
 };
-use tokio::sync::{broadcast, mpsc, oneshot, watch};
+use tokio::sync::{broadcast, mpsc, watch};
 
-use crate::{
-    clock,
-    outputs::{log, metrics::Metrics},
-    recorder::Recorder,
-    sensors::Requests,
-};
+pub use self::handle::{Handle, Saved, Snapshots, with_config};
+use crate::{clock, outputs::metrics::Metrics, recorder::Recorder, sensors::Requests};
 
 /// A sensor that finds the queue full waits, so a backlog stays in its ring, where loss is counted.
 const QUEUE: usize = 256;
@@ -75,22 +73,6 @@ pub struct Hub {
     unsaved: watch::Sender<u64>,
 }
 
-/// How sensors and outputs reach the hub.
-#[derive(Clone)]
-pub struct Handle {
-    inputs: mpsc::Sender<Input>,
-    snapshot: watch::Receiver<Option<Arc<Snapshot>>>,
-    config: watch::Receiver<Arc<Config>>,
-    notices: broadcast::Sender<Arc<Notice>>,
-    unsaved: watch::Receiver<u64>,
-    saved: watch::Sender<Saved>,
-    pub requests: Requests,
-    pub metrics: Arc<Metrics>,
-}
-
-/// How far the state file has caught up, or why it has not.
-pub type Saved = (u64, Result<(), String>);
-
 impl Hub {
     /// The future is the hub's loop. The handle's first fact must be [`Fact::Started`].
     pub fn start(
@@ -133,9 +115,7 @@ impl Hub {
             tokio::select! {
                 biased;
                 count = inputs.recv_many(&mut batch, QUEUE) => if count == 0 { return },
-                () = clock::sleep_until(self.engine.next_deadline()) => {
-                    batch.push(Input::Observation(Observation { at: clock::now(), fact: Fact::Tick }));
-                }
+                () = clock::sleep_until(self.engine.next_deadline()) => {}
                 () = clock::sleep_until(self.minor_cause.map(|_| self.paced_until)) => {}
             }
             for input in batch.drain(..) {
@@ -144,6 +124,19 @@ impl Hub {
                     Input::Observation(observation) => drop(self.step(observation)),
                     Input::Visit(visit) => visit(&mut self),
                 }
+            }
+            // Not in the branch above, which a steady stream of visits would never let run.
+            let at = clock::now();
+            if self
+                .engine
+                .next_deadline()
+                .is_some_and(|due| due <= at.boot)
+            {
+                self.file();
+                self.step(Observation {
+                    at,
+                    fact: Fact::Tick,
+                });
             }
             self.publish();
             if !self.unfiled.is_empty() {
@@ -215,145 +208,37 @@ impl Hub {
     }
 }
 
-impl Handle {
-    pub async fn tell(&self, fact: Fact) {
-        self.observe(Observation {
-            at: clock::now(),
-            fact,
-        })
-        .await;
-    }
+#[cfg(test)]
+mod tests {
+    use node_health_core::{
+        alerts::Severity,
+        operator::{Command, OperatorAlert},
+    };
 
-    pub async fn observe(&self, observation: Observation) {
-        // The hub ends only with the process.
-        let _ = self.inputs.send(Input::Observation(observation)).await;
-    }
+    use super::*;
+    use crate::agent;
 
-    /// Runs `visit` on the hot path, between two steps. It must be quick.
-    pub async fn visit<T: Send + 'static>(
-        &self,
-        visit: impl FnOnce(&mut Hub) -> T + Send + 'static,
-    ) -> T {
-        let (answer, answered) = oneshot::channel();
-        let visit = Box::new(move |hub: &mut Hub| drop(answer.send(visit(hub))));
-        let _ = self.inputs.send(Input::Visit(visit)).await;
-        match answered.await {
-            Ok(answer) => answer,
-            Err(_) => std::future::pending().await,
-        }
-    }
-
-    /// Carries out a command. The second result says whether its effect is on disk.
-    pub async fn command(&self, command: Command) -> (Reply, Result<(), String>) {
-        let (reply, needed) = self
-            .visit(|hub| {
-                let reply = hub.step(Observation {
-                    at: clock::now(),
-                    fact: Fact::Command(command),
-                });
-                (
-                    reply.expect("the engine answers every command"),
-                    *hub.unsaved.borrow(),
-                )
-            })
-            .await;
-        let mut saved = self.saved.subscribe();
-        let saved = saved.wait_for(|(count, _)| *count >= needed).await;
-        (
-            reply,
-            saved
-                .map_err(|error| error.to_string())
-                .and_then(|saved| saved.1.clone()),
-        )
-    }
-
-    /// Sets or ends the one warning on a topic, which `status` shows. A change is logged.
-    pub async fn warn(&self, topic: &'static str, warning: Option<String>) {
-        let new = warning.clone();
-        let old = self.visit(move |hub| {
-            let old = match new.clone() {
-                Some(new) => hub.warnings.insert(topic.into(), new),
-                None => hub.warnings.remove(topic),
-            };
-            if old != new {
-                hub.cause.get_or_insert_with(clock::boot);
+    #[test]
+    fn a_steady_stream_of_visits_holds_up_no_timer() {
+        agent::runtime().unwrap().block_on(async {
+            let hub = agent::start_hub(Engine::default(), Recorder::default(), Arc::default());
+            let (hub, at) = (hub.await.unwrap(), clock::now());
+            let fact = Fact::Command(Command::Raise(OperatorAlert {
+                id: "Brief".into(),
+                severity: Severity::Critical,
+                message: None,
+                tenant_message: None,
+                until: Some(at.wall + Span::millis(50).0),
+            }));
+            let mut notices = hub.notices();
+            hub.observe(Observation { at, fact }).await;
+            // It is raised, and then it expires.
+            while notices.len() < 2 {
+                assert!(clock::boot() < at.boot + Span::secs(30), "it never expires");
+                hub.visit(|_| ()).await;
             }
-            old
+            let last = [notices.try_recv(), notices.try_recv()][1].clone().unwrap();
+            assert!(matches!(last.transition, Transition::Cleared { .. }));
         });
-        log::warning(topic, old.await, warning);
-    }
-
-    /// Waits for the first verdict.
-    pub async fn snapshots(&self) -> Snapshots {
-        let mut receiver = self.snapshot.clone();
-        if receiver.wait_for(Option::is_some).await.is_err() {
-            std::future::pending::<()>().await;
-        }
-        receiver.mark_changed();
-        Snapshots(receiver)
-    }
-
-    /// `None` before the first verdict.
-    pub fn snapshot(&self) -> Option<Arc<Snapshot>> {
-        self.snapshot.borrow().clone()
-    }
-
-    pub fn config(&self) -> watch::Receiver<Arc<Config>> {
-        self.config.clone()
-    }
-
-    pub fn notices(&self) -> broadcast::Receiver<Arc<Notice>> {
-        self.notices.subscribe()
-    }
-
-    pub(crate) fn saving(&self) -> (watch::Receiver<u64>, watch::Sender<Saved>) {
-        (self.unsaved.clone(), self.saved.clone())
-    }
-}
-
-/// The snapshots from the first verdict on. A slow reader skips to the newest.
-#[derive(Clone)]
-pub struct Snapshots(watch::Receiver<Option<Arc<Snapshot>>>);
-
-impl Snapshots {
-    pub fn latest(&self) -> Arc<Snapshot> {
-        self.0
-            .borrow()
-            .clone()
-            .expect("made only once there is a snapshot")
-    }
-
-    /// The present snapshot at first, then each change. Cancel-safe.
-    pub async fn next(&mut self) -> Arc<Snapshot> {
-        if self.0.changed().await.is_err() {
-            std::future::pending::<()>().await;
-        }
-        self.latest()
-    }
-}
-
-/// Runs `task` for the part of the config that `select` picks, and anew whenever that changes.
-pub async fn with_config<T: PartialEq + Clone, F: Future<Output = ()>>(
-    hub: &Handle,
-    select: impl Fn(&Config) -> T,
-    task: impl Fn(T) -> F,
-) {
-    let mut config = hub.config();
-    loop {
-        let part = select(&config.borrow_and_update());
-        let run = async {
-            task(part.clone()).await;
-            std::future::pending().await
-        };
-        let changed = async {
-            config
-                .wait_for(|config| select(config) != part)
-                .await
-                .is_ok()
-        };
-        tokio::select! {
-            () = run => {}
-            alive = changed => if !alive { return },
-        }
     }
 }
