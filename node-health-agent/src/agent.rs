@@ -3,7 +3,7 @@
 //! One thread runs the sensors, the hub and the Unix sockets, so that an event reaches a device
 //! plugin with no hand-over. A second runs all that speaks TCP and TLS, and writes the log.
 
-use std::{fs, path::PathBuf, sync::Arc, time::Duration};
+use std::{fs, path::PathBuf, sync::Arc, thread, time::Duration};
 
 use anyhow::Context;
 use node_health_core::{config::Config, engine::Engine, facts::Fact};
@@ -67,13 +67,17 @@ pub fn run(options: Options) -> anyhow::Result<()> {
         tokio::spawn(log::run(hub.clone(), hub.notices(), options.socket.clone()));
         tokio::spawn(memory::release_after_start(hub.clone()));
         tokio::spawn(device_plugin::run(hub.clone()));
-        if let Some(path) = options.config {
-            tokio::spawn(config::follow(path, hub.clone()));
-        }
         http::start(options.http, &hub).await?;
         tenant::start(&hub).await
     })?;
-    std::thread::Builder::new()
+    if let Some(path) = options.config {
+        // On a thread of its own, since the file's mount may hang.
+        let (runtime, follow) = (slow.handle().clone(), config::follow(path, hub.clone()));
+        thread::Builder::new()
+            .name("config".into())
+            .spawn(move || runtime.block_on(follow))?;
+    }
+    thread::Builder::new()
         .name("outputs".into())
         .spawn(move || slow.block_on(std::future::pending::<()>()))?;
 
@@ -108,6 +112,7 @@ pub fn run(options: Options) -> anyhow::Result<()> {
 
 /// Starts the sensors and the hub on the present runtime, with no state file, socket or Node.
 pub async fn start_alone(config: Config, cluster: Option<&Cluster>) -> anyhow::Result<Handle> {
+    end_on_panic();
     let hub = start_hub(Engine::default(), Recorder::default(), Arc::new(config)).await?;
     sensors::start(&hub, cluster);
     Ok(hub)
@@ -145,6 +150,9 @@ pub fn runtime() -> anyhow::Result<Runtime> {
 fn end_on_panic() {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
+        // The report waits for ever if nobody reads our standard error. The alarm then ends us.
+        // SAFETY: it only sets a timer.
+        unsafe { libc::alarm(1) };
         report(panic);
         std::process::abort();
     }));

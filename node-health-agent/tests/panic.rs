@@ -3,7 +3,12 @@
 #![allow(clippy::unwrap_used, reason = "the helpers are test code too")]
 
 use std::{
-    env, fs, os::unix::process::ExitStatusExt, path::Path, process::Command, thread, time::Duration,
+    env, fs,
+    os::unix::process::ExitStatusExt,
+    path::Path,
+    process::{Command, Stdio},
+    thread,
+    time::Duration,
 };
 
 use clap::Parser;
@@ -33,7 +38,8 @@ fn run_and_panic(folder: &Path) {
         thread::sleep(Duration::from_millis(10));
     }
     let runtime = agent::runtime().unwrap();
-    let task = runtime.spawn(async { panic!("a task went wrong") });
+    // More than a pipe holds.
+    let task = runtime.spawn(async { panic!("a task went wrong{}", "!".repeat(1 << 20)) });
     assert!(runtime.block_on(task).is_err());
 }
 
@@ -42,10 +48,23 @@ fn a_panic_in_one_task_ends_the_process() {
     if let Some(folder) = env::var_os(FOLDER) {
         return run_and_panic(folder.as_ref());
     }
-    let folder = tempfile::tempdir().unwrap();
-    let mut copy = Command::new(env::current_exe().unwrap());
-    copy.arg("--nocapture").env(FOLDER, folder.path());
-    let output = copy.current_dir(&folder).output().unwrap();
-    assert_eq!(output.status.signal(), Some(libc::SIGABRT), "{output:?}");
-    assert!(String::from_utf8_lossy(&output.stderr).contains("a task went wrong"));
+    let run = |read: bool| {
+        let folder = tempfile::tempdir().unwrap();
+        let mut copy = Command::new(env::current_exe().unwrap());
+        copy.arg("--nocapture").env(FOLDER, folder.path());
+        copy.current_dir(&folder).stderr(Stdio::piped());
+        let mut child = copy.stdout(Stdio::null()).spawn().unwrap();
+        if !read {
+            child.wait().unwrap();
+        }
+        let output = child.wait_with_output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stderr).contains("a task went wrong"));
+        output.status.signal()
+    };
+    assert_eq!(run(true), Some(libc::SIGABRT));
+    assert_eq!(
+        run(false),
+        Some(libc::SIGALRM),
+        "with a log that is not read"
+    );
 }

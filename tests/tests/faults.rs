@@ -211,6 +211,22 @@ fn a_config_from_a_pipe_is_not_read_again_as_empty() {
 }
 
 #[test]
+fn a_config_whose_read_blocks_holds_up_no_output() {
+    let lab = Lab::new();
+    let cable = lab.cable("eth0");
+    let mut agent = Agent::with_config(&lab, "links: {include: [eth0]}");
+    let config = agent.config_path();
+    lab.sh(&format!("mkfifo stuck; mv stuck {}", config.display()))
+        .ok();
+    // This returns once the agent has opened it. Its read then waits for us.
+    let _writer = fs::File::options().write(true).open(config).unwrap();
+    cable.pull();
+    // The log is on the thread that writes to the Node.
+    agent.wait_log("LinkDown");
+    assert_eq!(agent.stop(), 0);
+}
+
+#[test]
 fn a_stepped_wall_clock_moves_expiries_and_nothing_else() {
     let guest = Guest::builder(&Kernel::newest())
         .with_agent()
