@@ -2,14 +2,8 @@
 //!
 //! The link sensor counts every loss without it, so it is never `failed`.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    convert::Infallible,
-    fs,
-    os::unix::fs::MetadataExt,
-};
+use std::{collections::BTreeMap, convert::Infallible};
 
-use anyhow::Context;
 use aya::{
     Ebpf,
     maps::{HashMap, MapData},
@@ -28,7 +22,8 @@ use node_health_core::{
 
 use super::{
     Port, Trouble,
-    probe::{self, Globals, Ring},
+    probe::{self, Globals},
+    ring::{self, Ring},
 };
 
 pub(super) async fn run(port: &Port) -> Result<Infallible, Trouble> {
@@ -38,15 +33,9 @@ pub(super) async fn run(port: &Port) -> Result<Infallible, Trouble> {
     )))
 }
 
-/// The inode number of our network namespace, by which the kernel knows it too.
-pub(super) fn own_namespace() -> anyhow::Result<u32> {
-    let file = fs::metadata("/proc/self/ns/net").context("cannot read /proc; mount it")?;
-    Ok(file.ino().try_into()?)
-}
-
 async fn listen(port: &Port) -> anyhow::Result<Infallible> {
     let prepare = |globals: &mut Globals| {
-        globals.set("NAMESPACE", own_namespace()?);
+        globals.set("NAMESPACE", probe::own_namespace("net")?);
         globals.set_offsets(&[
             ("DEV_INDEX", "net_device.ifindex"),
             ("DEV_NAME", "net_device.name"),
@@ -73,7 +62,7 @@ async fn listen(port: &Port) -> anyhow::Result<Infallible> {
         tokio::select! {
             changed = interest.changed() => {
                 changed?;
-                let indexes = watched_indexes(&interest.borrow_and_update().addresses);
+                let indexes = interest.borrow_and_update().indexes_here();
                 for (index, _) in edges.0.extract_if(.., |index, _| !indexes.contains(index)) {
                     map.remove(&index)?;
                 }
@@ -83,7 +72,7 @@ async fn listen(port: &Port) -> anyhow::Result<Infallible> {
                 }
                 port.report(SensorState::Active, "eBPF fentry on linkwatch_fire_event").await;
             }
-            batch = ring.next(probe::plain::<CarrierRecord>) => {
+            batch = ring.next(ring::plain::<CarrierRecord>) => {
                 let batch = batch?;
                 for record in batch.records {
                     if let Some(edge) = edges.take(&record) {
@@ -97,14 +86,6 @@ async fn listen(port: &Port) -> anyhow::Result<Infallible> {
             }
         }
     }
-}
-
-/// The indexes of the watched links that are not in pods.
-pub(super) fn watched_indexes(addresses: &BTreeSet<LinkAddress>) -> BTreeSet<u32> {
-    let here = addresses
-        .iter()
-        .filter(|address| address.namespace.is_none());
-    here.map(|address| address.index).collect()
 }
 
 /// For each watched index, the carrier and the losses of its last edge.
@@ -155,7 +136,7 @@ mod tests {
     fn damaged_records_yield_clean_names_and_only_watched_links() {
         let mut edges = Edges([(2, None)].into());
         for bytes in mutations(bytemuck::bytes_of(&LOSS)) {
-            let edge = probe::plain(&bytes).and_then(|record| edges.take(&record));
+            let edge = ring::plain(&bytes).and_then(|record| edges.take(&record));
             if let Some(LinkFact::Edge { address, name, .. }) = edge {
                 assert!(address.index == 2 && !name.contains(char::is_control));
             }

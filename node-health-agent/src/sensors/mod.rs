@@ -12,6 +12,7 @@ mod port;
 pub mod probe;
 mod rdma;
 pub mod requirements;
+mod ring;
 mod sandbox;
 pub mod sysfs;
 mod topology;

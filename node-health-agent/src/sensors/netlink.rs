@@ -185,6 +185,11 @@ pub fn attributes(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
         })
 }
 
+/// The value of the first attribute of this type.
+pub fn find(bytes: &[u8], kind: u16) -> Option<&[u8]> {
+    attributes(bytes).find_map(|(own, value)| (own == kind).then_some(value))
+}
+
 /// Appends an attribute to a request.
 pub fn put_attribute(request: &mut Vec<u8>, kind: u16, value: &[u8]) {
     request.extend((4 + value.len() as u16).to_ne_bytes());

@@ -1,14 +1,14 @@
-//! Loads an eBPF object, and drains its ring buffer.
+//! Loads an eBPF object, or says why it cannot.
 
 use std::{
     fs,
+    os::unix::fs::MetadataExt,
     sync::{Mutex, PoisonError},
 };
 
 use anyhow::{Context, anyhow};
 use aya::{
     Ebpf, EbpfLoader,
-    maps::{MapData, PerCpuArray, RingBuf},
     programs::{Program, ProgramError},
 };
 use aya_log::EbpfLogger;
@@ -110,6 +110,13 @@ where
         .try_into()?)
 }
 
+/// The inode number of our `net` or `pid` namespace, by which the kernel knows it too.
+pub fn own_namespace(kind: &str) -> anyhow::Result<u32> {
+    let path = format!("/proc/thread-self/ns/{kind}");
+    let file = fs::metadata(&path).with_context(|| format!("cannot read {path}; mount /proc"))?;
+    Ok(file.ino().try_into()?)
+}
+
 /// The capabilities for eBPF that this process lacks.
 pub fn missing_capabilities() -> Vec<&'static str> {
     let held = capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
@@ -147,12 +154,18 @@ fn explain(error: anyhow::Error) -> anyhow::Error {
         )
     } else if is_locked_down() {
         anyhow!("the kernel is locked down; boot with lockdown=integrity, not confidentiality")
-    } else if denied && let Some(limit) = getrlimit(Resource::Memlock).current {
-        anyhow!(
-            "the kernel refused eBPF ({cause}); allow the bpf call in any seccomp or LSM policy, and \
-             before Linux 5.11 raise the memlock limit from {} KiB or grant CAP_SYS_RESOURCE",
-            limit / 1024
-        )
+    } else if denied {
+        // Maps come before programs, so they are what meets that limit.
+        let memlock = getrlimit(Resource::Memlock)
+            .current
+            .filter(|_| !error.is::<ProgramError>());
+        let memlock = memlock.map_or(String::new(), |limit| {
+            format!(
+                ", and before Linux 5.11 raise the memlock limit from {} KiB or grant CAP_SYS_RESOURCE",
+                limit / 1024
+            )
+        });
+        anyhow!("the kernel refused eBPF ({cause}); allow it in any seccomp or LSM policy{memlock}")
     } else if let Some(ProgramError::LoadError {
         io_error,
         verifier_log,
@@ -197,77 +210,4 @@ pub fn forward_log(ebpf: &mut Ebpf) -> impl Future<Output = std::convert::Infall
         }
         std::future::pending().await
     }
-}
-
-/// An object's `EVENTS` ring buffer and its `LOST` counter.
-pub struct Ring {
-    events: AsyncFd<RingBuf<MapData>>,
-    lost: PerCpuArray<MapData, u64>,
-    lost_before: u64,
-}
-
-pub struct Batch<T> {
-    pub records: Vec<T>,
-    /// Records that the kernel dropped since the last batch, and any that could not be decoded.
-    pub lost: u64,
-}
-
-impl Ring {
-    /// The most records in one batch. It is more than a ring of link records holds.
-    const BATCH: usize = 8192;
-
-    pub fn open(ebpf: &mut Ebpf) -> anyhow::Result<Self> {
-        let events = map(ebpf, "EVENTS")?;
-        // SAFETY: the ring owns its map's descriptor, and never swaps it.
-        let events = unsafe { AsyncFd::register_with_interest(events, Interest::READABLE) };
-        let events = events.map_err(std::io::Error::from)?;
-        Ok(Self {
-            events,
-            lost: map(ebpf, "LOST")?,
-            lost_before: 0,
-        })
-    }
-
-    /// Waits for records. Cancel-safe.
-    pub async fn next<T>(
-        &mut self,
-        decode: impl Fn(&[u8]) -> Option<T>,
-    ) -> anyhow::Result<Batch<T>> {
-        loop {
-            let batch = self.drain(&decode)?;
-            if !batch.records.is_empty() || batch.lost > 0 {
-                return Ok(batch);
-            }
-            // The ring is drained after this is cleared, so no wake-up is missed.
-            self.events.readable_mut().await?.clear_ready();
-        }
-    }
-
-    /// What is in the ring now.
-    pub fn drain<T>(&mut self, decode: impl Fn(&[u8]) -> Option<T>) -> anyhow::Result<Batch<T>> {
-        let mut batch = Batch {
-            records: Vec::new(),
-            lost: 0,
-        };
-        for _ in 0..Self::BATCH {
-            let Some(item) = self.events.get_mut().next() else {
-                break;
-            };
-            match decode(&item) {
-                Some(record) => batch.records.push(record),
-                None => batch.lost += 1,
-            }
-        }
-        // The kernel drops only when the ring is full, so an empty one needs no system call.
-        if !batch.records.is_empty() || batch.lost > 0 {
-            let total: u64 = self.lost.get(&0, 0)?.iter().sum();
-            batch.lost += total.saturating_sub(std::mem::replace(&mut self.lost_before, total));
-        }
-        Ok(batch)
-    }
-}
-
-/// Decodes a record that is one plain struct.
-pub fn plain<T: bytemuck::Pod>(bytes: &[u8]) -> Option<T> {
-    bytemuck::try_pod_read_unaligned(bytes).ok()
 }

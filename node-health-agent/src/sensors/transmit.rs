@@ -26,8 +26,8 @@ use tokio::time::sleep;
 
 use super::{
     Port, Trouble,
-    carrier::{own_namespace, watched_indexes},
-    probe::{self, Globals, Ring},
+    probe::{self, Globals},
+    ring::{self, Ring},
     sysfs,
 };
 
@@ -53,7 +53,7 @@ pub(super) async fn run(port: &Port) -> Result<Infallible, Trouble> {
         let program = probe::program::<RawTracePoint>(ebpf, "transmit")?;
         program.load()?;
         program.attach("net_dev_xmit_timeout")?;
-        own_namespace()
+        probe::own_namespace("net")
     };
     match probe::load(probe::object!("transmit"), prepare, attach).await {
         Ok((ebpf, namespace)) => listen(port, ebpf, namespace).await,
@@ -72,7 +72,7 @@ async fn listen(port: &Port, mut ebpf: Ebpf, namespace: u32) -> Result<Infallibl
     port.report(SensorState::Active, "eBPF on net_dev_xmit_timeout")
         .await;
     loop {
-        let batch = ring.next(probe::plain::<TransmitRecord>).await?;
+        let batch = ring.next(ring::plain::<TransmitRecord>).await?;
         for record in batch.records {
             port.send_at(BootTime(record.time), fact(decode(&record, namespace)))
                 .await;
@@ -100,7 +100,7 @@ async fn poll(port: &Port, detail: &str) -> Result<Infallible, Trouble> {
     let mut interest = port.requests().link.subscribe();
     let mut before = Counters::new();
     loop {
-        let indexes = watched_indexes(&interest.borrow_and_update().addresses);
+        let indexes = interest.borrow_and_update().indexes_here();
         let idle = indexes.is_empty();
         let now = port
             .blocking("reading the queues' counters", move || read(&indexes))
@@ -184,7 +184,7 @@ mod tests {
     #[test]
     fn damaged_records_yield_clean_names() {
         for bytes in mutations(bytemuck::bytes_of(&IN_POD)) {
-            if let Some(record) = probe::plain(&bytes) {
+            if let Some(record) = ring::plain(&bytes) {
                 assert!(!decode(&record, 1).name.contains(char::is_control));
             }
         }

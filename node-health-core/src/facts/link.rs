@@ -183,6 +183,12 @@ pub struct LinkInterest {
 }
 
 impl LinkInterest {
+    /// Of the watched links that are not in pods.
+    pub fn indexes_here(&self) -> BTreeSet<u32> {
+        let here = self.addresses.iter().filter(|at| at.namespace.is_none());
+        here.map(|address| address.index).collect()
+    }
+
     /// The same test that the link probe makes in the kernel.
     pub fn covers(&self, address: LinkAddress, name: &str, kind: Option<&str>) -> bool {
         let name = format!("{name}\0");

@@ -5,7 +5,7 @@ use std::path::Path;
 use node_health_core::{facts::hardware::Reporter, ids::Target, text};
 
 use crate::sensors::{
-    netlink::{attributes, number, put_attribute},
+    netlink::{attributes, find, number, put_attribute},
     topology::scan,
 };
 
@@ -95,10 +95,6 @@ pub(super) fn reporter(payload: &[u8], sys: &Path) -> Option<Reporter> {
         errors: u64::from_ne_bytes(*find(nest, REPORTER_ERR_COUNT)?.first_chunk()?),
         recoverable: find(nest, REPORTER_AUTO_RECOVER).is_some(),
     })
-}
-
-fn find(bytes: &[u8], kind: u16) -> Option<&[u8]> {
-    attributes(bytes).find_map(|(own, value)| (own == kind).then_some(value))
 }
 
 #[cfg(test)]

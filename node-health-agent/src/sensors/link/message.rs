@@ -8,7 +8,7 @@ use node_health_core::{
     text,
 };
 
-use crate::sensors::netlink::{attributes, number};
+use crate::sensors::netlink::{find, number};
 
 /// The size of `ifinfomsg`.
 pub const HEADER: usize = 16;
@@ -32,11 +32,6 @@ impl Message {
         if header[0] != 0 || ![libc::RTM_NEWLINK, libc::RTM_DELLINK].contains(&kind) {
             return None;
         }
-        let find = |bytes, wanted| {
-            attributes(bytes)
-                .find(|(kind, _)| *kind == wanted)
-                .map(|found| found.1)
-        };
         let value = |wanted| find(rest, wanted).and_then(number);
         let flag = |on: bool, flag: u32| if on { flag } else { 0 };
         let mut name = [0; NAME_LEN];

@@ -18,9 +18,9 @@ use super::message::{self, Message};
 use crate::{
     clock,
     sensors::{
-        carrier::watched_indexes,
         netlink::{self, Listener, Socket},
-        probe::{self, Batch, Ring},
+        probe,
+        ring::{self, Batch, Ring},
     },
 };
 
@@ -57,7 +57,7 @@ impl Source {
 }
 
 fn decode(bytes: &[u8]) -> Option<(BootTime, LinkFact)> {
-    probe::plain(bytes)
+    ring::plain(bytes)
         .map(|record: LinkRecord| (BootTime(record.time), message::fact(&record, None)))
 }
 
@@ -96,7 +96,7 @@ impl Probe {
 
     /// Changes only what differs, so that nothing still of interest is missed meanwhile.
     fn follow(&mut self, interest: &LinkInterest) -> anyhow::Result<()> {
-        let indexes = watched_indexes(&interest.addresses);
+        let indexes = interest.indexes_here();
         for index in self.indexes.difference(&indexes) {
             self.watched.remove(index)?;
         }

@@ -24,8 +24,8 @@ use tokio::time::sleep;
 pub use self::counters::coverage;
 use self::tallies::Tallies;
 use super::{
-    Port, Trouble,
-    probe::{self, Ring},
+    Port, Trouble, probe,
+    ring::{self, Ring},
     uevent::Uevents,
 };
 use crate::clock;
@@ -82,7 +82,7 @@ async fn listen(port: &Port, mut ebpf: Ebpf, detail: &str) -> Result<Infallible,
     port.report(SensorState::Active, detail).await;
     loop {
         tokio::select! {
-            batch = ring.next(probe::plain::<AerRecord>) => {
+            batch = ring.next(ring::plain::<AerRecord>) => {
                 let batch = batch?;
                 for record in batch.records {
                     if let Some(errors) = tallies.on_record(&record) {

@@ -78,7 +78,7 @@ mod tests {
     use node_health_common::hardware::AerTally;
 
     use super::*;
-    use crate::sensors::{fixture::mutations, probe};
+    use crate::sensors::{fixture::mutations, ring};
 
     fn record(total: u64, sent: u64) -> AerRecord {
         AerRecord {
@@ -114,7 +114,7 @@ mod tests {
     fn a_damaged_record_is_dropped_or_yields_a_count_above_zero() {
         let mut tallies = Tallies::default();
         let records = mutations(bytemuck::bytes_of(&record(7, 10))).collect::<Vec<_>>();
-        let records = records.iter().filter_map(|bytes| probe::plain(bytes));
+        let records = records.iter().filter_map(|bytes| ring::plain(bytes));
         let told: Vec<_> = records.filter_map(|one| tallies.on_record(&one)).collect();
         assert!(!told.is_empty() && told.iter().all(|errors| errors.count > 0));
     }

@@ -2,14 +2,11 @@
 
 use std::{
     fs,
-    os::{
-        fd::{AsFd, AsRawFd},
-        unix::fs::MetadataExt,
-    },
+    os::fd::{AsFd, AsRawFd},
     thread,
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use aya::{
     Ebpf,
     maps::{MapData, ProgramArray},
@@ -18,7 +15,8 @@ use aya::{
 
 use crate::sensors::{
     btf::Btf,
-    probe::{self, Globals, Ring},
+    probe::{self, Globals},
+    ring::Ring,
 };
 
 const MEMBERS: &[(&str, &str)] = &[
@@ -124,12 +122,8 @@ fn prepare(globals: &mut Globals) -> Result<()> {
         globals.set(name, btf.offset(member)? + beyond);
     }
     globals.set("SYS_WRITE", u32::try_from(libc::SYS_write)?);
-    for (name, kind) in [("OWN_NET_NS", "net"), ("OWN_PID_NS", "pid")] {
-        let path = format!("/proc/thread-self/ns/{kind}");
-        let namespace = fs::metadata(&path);
-        let namespace = namespace.with_context(|| format!("cannot read {path}; mount /proc"))?;
-        globals.set(name, u32::try_from(namespace.ino())?);
-    }
+    globals.set("OWN_NET_NS", probe::own_namespace("net")?);
+    globals.set("OWN_PID_NS", probe::own_namespace("pid")?);
     Ok(())
 }
 

@@ -1,0 +1,82 @@
+//! Drains a probe's ring buffer, and counts what it lost.
+
+use aya::{
+    Ebpf,
+    maps::{MapData, PerCpuArray, RingBuf},
+};
+use tokio::io::{Interest, unix::AsyncFd};
+
+use super::probe::map;
+
+/// An object's `EVENTS` ring buffer and its `LOST` counter.
+pub struct Ring {
+    events: AsyncFd<RingBuf<MapData>>,
+    lost: PerCpuArray<MapData, u64>,
+    lost_before: u64,
+}
+
+pub struct Batch<T> {
+    pub records: Vec<T>,
+    /// Records that the kernel dropped since the last batch, and any that could not be decoded.
+    pub lost: u64,
+}
+
+impl Ring {
+    /// The most records in one batch. It is more than a ring of link records holds.
+    const BATCH: usize = 8192;
+
+    pub fn open(ebpf: &mut Ebpf) -> anyhow::Result<Self> {
+        let events = map(ebpf, "EVENTS")?;
+        // SAFETY: the ring owns its map's descriptor, and never swaps it.
+        let events = unsafe { AsyncFd::register_with_interest(events, Interest::READABLE) };
+        let events = events.map_err(std::io::Error::from)?;
+        Ok(Self {
+            events,
+            lost: map(ebpf, "LOST")?,
+            lost_before: 0,
+        })
+    }
+
+    /// Waits for records. Cancel-safe.
+    pub async fn next<T>(
+        &mut self,
+        decode: impl Fn(&[u8]) -> Option<T>,
+    ) -> anyhow::Result<Batch<T>> {
+        loop {
+            let batch = self.drain(&decode)?;
+            if !batch.records.is_empty() || batch.lost > 0 {
+                return Ok(batch);
+            }
+            // The ring is drained after this is cleared, so no wake-up is missed.
+            self.events.readable_mut().await?.clear_ready();
+        }
+    }
+
+    /// What is in the ring now.
+    pub fn drain<T>(&mut self, decode: impl Fn(&[u8]) -> Option<T>) -> anyhow::Result<Batch<T>> {
+        let mut batch = Batch {
+            records: Vec::new(),
+            lost: 0,
+        };
+        for _ in 0..Self::BATCH {
+            let Some(item) = self.events.get_mut().next() else {
+                break;
+            };
+            match decode(&item) {
+                Some(record) => batch.records.push(record),
+                None => batch.lost += 1,
+            }
+        }
+        // A probe counts a loss only when its ring is full, so an empty one needs no system call.
+        if !batch.records.is_empty() || batch.lost > 0 {
+            let total: u64 = self.lost.get(&0, 0)?.iter().sum();
+            batch.lost += total.saturating_sub(std::mem::replace(&mut self.lost_before, total));
+        }
+        Ok(batch)
+    }
+}
+
+/// Decodes a record that is one plain struct.
+pub fn plain<T: bytemuck::Pod>(bytes: &[u8]) -> Option<T> {
+    bytemuck::try_pod_read_unaligned(bytes).ok()
+}
