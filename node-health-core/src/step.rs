@@ -1,5 +1,7 @@
 //! What comes out of one step of the engine.
 
+use std::fmt;
+
 use jiff::Timestamp;
 
 use crate::{
@@ -41,6 +43,30 @@ pub enum Transition {
         bound: &'static str,
         count: u64,
     },
+}
+
+impl fmt::Display for Transition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Raised(alert) | Self::Regraded(alert) => {
+                let grade = if alert.is_critical() {
+                    "critical"
+                } else {
+                    "a warning"
+                };
+                write!(f, "{} is {grade}: {}", alert.title(), alert.message)
+            }
+            Self::Cleared { alert, by_operator } => match by_operator {
+                true => write!(f, "{} was cleared by an operator", alert.title()),
+                false => write!(f, "{} has cleared", alert.title()),
+            },
+            Self::Silence(Some(until)) => write!(f, "new alerts stay warnings until {until:.0}"),
+            Self::Silence(None) => write!(f, "the silence is over, and alerts count in full again"),
+            Self::Overflow { bound, count } => {
+                write!(f, "the bound on {bound} has kept out {count}")
+            }
+        }
+    }
 }
 
 /// What the engine wants of a sensor. A later request of one kind replaces an earlier one.

@@ -225,11 +225,7 @@ fn describe_change(transition: &Transition) -> String {
             paint(GOOD, "cleared"),
             text::clean(&alert.title(), 512)
         ),
-        Transition::Silence(Some(until)) => format!("silenced until {until:.0}"),
-        Transition::Silence(None) => "the silence ended".into(),
-        Transition::Overflow { bound, count } => {
-            format!("the bound on {bound} has kept out {count}")
-        }
+        Transition::Silence(_) | Transition::Overflow { .. } => transition.to_string(),
     }
 }
 

@@ -51,48 +51,20 @@ pub struct Notes {
 
 impl Notes {
     pub fn add(&mut self, notice: &Notice) {
-        let (topic, reason, message, warning) = match &notice.transition {
+        let (topic, reason, warning) = match &notice.transition {
             Transition::Raised(alert) | Transition::Regraded(alert) => {
-                let why = notice
-                    .why
-                    .as_deref()
-                    .map(|why| format!(". {why}"))
-                    .unwrap_or_default();
-                let message = format!(
-                    "{} is {}: {}{why}",
-                    alert.title(),
-                    grade(alert),
-                    alert.message
-                );
-                (topic(alert), alert.id.to_string(), message, true)
+                (topic(alert), alert.id.to_string(), true)
             }
-            Transition::Cleared { alert, by_operator } => {
-                let how = if *by_operator {
-                    "was cleared by an operator"
-                } else {
-                    "has cleared"
-                };
-                (
-                    topic(alert),
-                    format!("{}Cleared", alert.id),
-                    format!("{} {how}", alert.title()),
-                    false,
-                )
+            Transition::Cleared { alert, .. } => {
+                (topic(alert), format!("{}Cleared", alert.id), false)
             }
-            Transition::Silence(Some(until)) => {
-                let message = format!("new alerts stay warnings until {until:.0}");
-                ("silence".into(), "Silenced".into(), message, false)
-            }
-            Transition::Silence(None) => (
-                "silence".into(),
-                "SilenceEnded".into(),
-                "alerts count in full again".into(),
-                false,
-            ),
-            Transition::Overflow { bound, count } => {
-                let message = format!("the bound on {bound} has kept out {count}");
-                ("bounds".into(), "BoundReached".into(), message, true)
-            }
+            Transition::Silence(Some(_)) => ("silence".into(), "Silenced".into(), false),
+            Transition::Silence(None) => ("silence".into(), "SilenceEnded".into(), false),
+            Transition::Overflow { .. } => ("bounds".into(), "BoundReached".into(), true),
+        };
+        let message = match &notice.why {
+            Some(why) => format!("{}. {why}", notice.transition),
+            None => notice.transition.to_string(),
         };
         // Of a target that keeps changing, only the latest Event of each reason need wait.
         let before = self.waiting.len();
@@ -166,13 +138,5 @@ fn topic(alert: &Alert) -> Target {
         alert.id.clone()
     } else {
         alert.target.clone()
-    }
-}
-
-fn grade(alert: &Alert) -> &'static str {
-    if alert.is_critical() {
-        "critical"
-    } else {
-        "a warning"
     }
 }

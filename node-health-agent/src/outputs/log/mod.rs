@@ -1,15 +1,8 @@
 //! The log: what is watched, what each sensor can see, and each alert as one line of JSON.
 
-use std::{
-    io::{self, Write},
-    path::PathBuf,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-        mpsc::{self, SyncSender},
-    },
-    time::Duration,
-};
+mod sink;
+
+use std::{io::Write, path::PathBuf, sync::Arc, time::Duration};
 
 use node_health_core::{
     sensor::{SensorState, SensorStatus},
@@ -18,88 +11,17 @@ use node_health_core::{
 };
 use serde_json::{Value, json};
 use tokio::sync::broadcast::{Receiver, error::RecvError};
-use tracing::{info, level_filters::LevelFilter, warn};
-use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+use tracing::{info, warn};
 
+use self::sink::Stderr;
+pub use self::sink::init;
 use crate::hub::{Handle, Notice};
-
-/// Lines that may wait for a stalled reader of standard error. Past it they are counted.
-const QUEUE: usize = 1024;
 
 /// Links named in the line that says what is watched.
 const MAX_NAMED: usize = 32;
 
 /// A storm's changes of sensors and links are logged as one.
 const PAUSE: Duration = Duration::from_millis(250);
-
-static LINES: std::sync::OnceLock<SyncSender<Vec<u8>>> = std::sync::OnceLock::new();
-static DROPPED: AtomicU64 = AtomicU64::new(0);
-
-/// Standard error, by way of a thread, so that a full pipe stalls no verdict.
-struct Stderr;
-
-impl Write for Stderr {
-    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        if LINES
-            .get()
-            .is_none_or(|lines| lines.try_send(line.to_vec()).is_err())
-        {
-            DROPPED.fetch_add(1, Ordering::Relaxed);
-        }
-        Ok(line.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-pub fn init(level: LevelFilter) -> io::Result<()> {
-    let (sender, lines) = mpsc::sync_channel::<Vec<u8>>(QUEUE);
-    LINES.get_or_init(|| sender);
-    std::thread::Builder::new()
-        .name("log".into())
-        .spawn(move || {
-            for line in lines {
-                let _ = io::stderr().write_all(&line);
-                if let dropped @ 1.. = DROPPED.swap(0, Ordering::Relaxed) {
-                    let _ = writeln!(
-                        io::stderr(),
-                        "{dropped} log lines were dropped: the log is not being read"
-                    );
-                }
-            }
-        })?;
-    // The libraries' own reports repeat ours, or are about their internals.
-    let libraries = [
-        "aya",
-        "aya_obj",
-        "h2",
-        "hyper",
-        "hyper_rustls",
-        "hyper_util",
-        "kube",
-        "rustls",
-        "tonic",
-        "tower",
-    ];
-    let theirs = if level == LevelFilter::TRACE {
-        LevelFilter::DEBUG
-    } else {
-        LevelFilter::OFF
-    };
-    let targets = Targets::new()
-        .with_default(level)
-        .with_targets(libraries.map(|name| (name, theirs)));
-    let lines = tracing_subscriber::fmt::layer()
-        .with_target(false)
-        .with_writer(|| Stderr);
-    tracing_subscriber::registry()
-        .with(targets)
-        .with(lines)
-        .init();
-    Ok(())
-}
 
 pub(crate) fn warning(topic: &str, old: Option<String>, new: Option<String>) {
     match new {
@@ -123,16 +45,10 @@ async fn log_notices(mut notices: Receiver<Arc<Notice>>) {
             }
             Err(RecvError::Closed) => return,
         };
-        match &notice.transition {
-            Transition::Silence(Some(until)) => info!("silenced until {until:.0}"),
-            Transition::Silence(None) => info!("the silence is over"),
-            Transition::Overflow { bound, count } => {
-                warn!("the bound on {bound} is reached; it has kept out {count} so far");
-            }
-            _ => {}
-        }
-        if let Some(line) = alert_line(&notice) {
-            let _ = Stderr.write(format!("{line}\n").as_bytes());
+        match (alert_line(&notice), &notice.transition) {
+            (Some(line), _) => drop(Stderr.write(format!("{line}\n").as_bytes())),
+            (None, overflow @ Transition::Overflow { .. }) => warn!("{overflow}"),
+            (None, other) => info!("{other}"),
         }
     }
 }
