@@ -428,3 +428,21 @@ fn a_missing_permission_is_named_once_and_detection_goes_on() {
     cable.pull();
     agent.wait_alert("LinkDown");
 }
+
+#[test]
+fn more_faulty_devices_than_may_be_labelled_are_reported() {
+    let lab = Lab::new();
+    let api = ApiServer::new(&lab);
+    api.create_node("crowded");
+    let cables: Vec<_> = (0..129).map(|n| lab.cable(&format!("eth{n}"))).collect();
+    let agent = Agent::builder(&lab).config("links: {include: ['eth*']}");
+    let agent = agent.kubernetes("crowded", &api.kubeconfig()).start();
+    cables.iter().for_each(|cable| cable.pull());
+    let status = agent.wait_for("a warning", |now| !now["warnings"]["labels"].is_null());
+    assert_eq!(status.alert_ids().len(), 129);
+    wait::until(
+        "the labels",
+        || api.node("crowded").0["metadata"]["labels"].to_string(),
+        |labels| labels.matches("node-health/device.").count() == 128,
+    );
+}

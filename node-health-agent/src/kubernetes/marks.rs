@@ -24,7 +24,7 @@ const AMD_MARKER: &str = "amd-labels";
 const AMD_LABEL_START: &str = "metricsexporter.amd.com.nic.";
 
 /// Of each of the two kinds. A Node's size is paid for by every watcher in the cluster.
-const MAX_DEVICE_LABELS: usize = 128;
+pub(super) const MAX_DEVICE_LABELS: usize = 128;
 const MAX_LABEL_NAME_BYTES: usize = 63;
 
 /// The default is a Node with nothing of ours.

@@ -1,10 +1,12 @@
 //! Sends the patches that the planner decides on.
 
 use kube::{Api, Client};
+use node_health_core::status::Status;
 use tokio::time::sleep;
 
 use super::{
     Backoff, describe,
+    marks::MAX_DEVICE_LABELS,
     node::{self, Node},
     plan::{Decision, Planner},
     requests::{inform, obey_clear},
@@ -37,6 +39,10 @@ async fn write(nodes: &Api<Node>, name: &str, seen: &Seen, hub: &Handle) {
             if failing.take().is_some() {
                 hub.warn("nodeWrite", None).await;
             }
+            let warning = unlabelled(&snapshot.status);
+            if warning.as_ref() != snapshot.status.warnings.get("labels") {
+                hub.warn("labels", warning).await;
+            }
             tokio::select! {
                 next = snapshots.next() => snapshot = next,
                 _ = node.changed() => {}
@@ -63,4 +69,11 @@ async fn write(nodes: &Api<Node>, name: &str, seen: &Seen, hub: &Handle) {
         }
         snapshot = snapshots.latest();
     }
+}
+
+fn unlabelled(status: &Status) -> Option<String> {
+    let faulty = status.devices.iter().filter(|device| device.at_fault);
+    (faulty.count() > MAX_DEVICE_LABELS).then(|| {
+        format!("only {MAX_DEVICE_LABELS} of the devices at fault are labelled on the Node")
+    })
 }

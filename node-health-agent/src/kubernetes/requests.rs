@@ -11,7 +11,7 @@ use node_health_core::{
 use serde_json::json;
 
 use super::{
-    Backoff,
+    Backoff, describe,
     marks::{CLEAR, SILENCE_UNTIL},
     node::{self, Node},
     seen::{Seen, update},
@@ -89,11 +89,8 @@ pub async fn obey_clear(nodes: &Api<Node>, name: &str, seen: &Seen, hub: &Handle
             .filter(|_| mode == Mode::Active);
         let ids = asked.as_ref().map(|(ids, _)| ids.clone());
         if std::mem::replace(&mut obeyed, ids) != obeyed {
-            for id in obeyed
-                .iter()
-                .flat_map(|ids| ids.split(','))
-                .take(MAX_CLEARED)
-            {
+            let mut ids = obeyed.iter().flat_map(|ids| ids.split(','));
+            for id in ids.by_ref().take(MAX_CLEARED) {
                 let id = text::clean(id.trim(), 64).into();
                 // An alert that this node does not have is no error: the annotation may go to a whole rack.
                 let (reply, _) = hub.command(Command::Clear { id, target: None }).await;
@@ -102,18 +99,24 @@ pub async fn obey_clear(nodes: &Api<Node>, name: &str, seen: &Seen, hub: &Handle
                     reply.map_or_else(|refusal| refusal.to_string(), |done| done.message)
                 );
             }
+            if ids.next().is_some() {
+                tracing::warn!("{key}: only the first {MAX_CLEARED} ids are taken");
+            }
         }
         let mut retry = None;
         if let Some((_, version)) = asked {
             // With the version, so that a request made meanwhile is not removed unread.
             let patch =
-                json!({"metadata": {"resourceVersion": version, "annotations": {key: null}}});
+                json!({"metadata": {"resourceVersion": version, "annotations": {&key: null}}});
             match node::patch(nodes, name, &patch).await {
                 Ok(written) => {
                     (obeyed, backoff) = (None, Backoff::default());
                     update(seen, written);
                 }
-                Err(_) => retry = Some(clock::boot() + Span(backoff.next())),
+                Err(error) => {
+                    tracing::warn!("cannot remove {key} yet: {}", describe(&error));
+                    retry = Some(clock::boot() + Span(backoff.next()));
+                }
             }
         }
         tokio::select! {
