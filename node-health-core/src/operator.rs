@@ -155,11 +155,10 @@ impl Operator {
 impl OperatorAlert {
     fn validate(&self, now: Timestamp) -> Result<(), String> {
         let id = &self.id;
-        let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
         let too_long = |text: &&String| text.len() > MAX_MESSAGE_BYTES;
         if id.len() > MAX_ID_BYTES
             || !id.starts_with(|c: char| c.is_ascii_alphanumeric())
-            || !id.chars().all(allowed)
+            || !id.chars().all(text::is_name_character)
         {
             Err(format!(
                 "{:?} is not an alert id: use up to {MAX_ID_BYTES} letters, digits, '-', '_' and \

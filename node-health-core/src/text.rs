@@ -27,6 +27,20 @@ pub fn from_kernel(bytes: &[u8]) -> String {
     clean(&String::from_utf8_lossy(&bytes[..end]), usize::MAX)
 }
 
+/// Whether it may stand in the name of a label, a resource or an alert.
+pub fn is_name_character(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "-_.".contains(c)
+}
+
+/// Whether it is a lower-case DNS name, as Kubernetes has them.
+pub fn is_dns_name(name: &str) -> bool {
+    let is_label = |label: &str| {
+        let allowed = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-');
+        !label.is_empty() && label.trim_matches('-') == label && label.bytes().all(allowed)
+    };
+    name.len() <= 253 && name.split('.').all(is_label)
+}
+
 fn reorders_text(c: char) -> bool {
     matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }

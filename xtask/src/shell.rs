@@ -54,13 +54,9 @@ pub fn cargo() -> Command {
     cargo
 }
 
-pub fn is_root() -> Result<bool> {
-    Ok(Command::new("id").arg("-u").read()? == "0")
-}
-
 /// The words to put before a command that needs root.
 pub fn root_prefix() -> Result<&'static [&'static str]> {
-    if is_root()? {
+    if rustix::process::geteuid().is_root() {
         return Ok(&["env"]);
     }
     ensure!(

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use node_health_core::text;
 use tracing::level_filters::LevelFilter;
 
 use crate::{
@@ -49,9 +50,8 @@ impl ClusterArgs {
             }
             return Ok(None);
         };
-        let allowed = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.');
         anyhow::ensure!(
-            node_name.len() <= 253 && node_name.bytes().all(allowed),
+            text::is_dns_name(&node_name),
             "{node_name:?} is no Node name; give --node-name as `kubectl get nodes` shows it"
         );
         Ok(Some(Cluster {

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use super::{ConfigError, links::LinkPattern, pcie::PciId};
-use crate::{inventory::pci::DeviceKind, status::Device};
+use crate::{inventory::pci::DeviceKind, status::Device, text};
 
 /// Each has a socket and a connection from the kubelet.
 const MAX_RESOURCES: usize = 64;
@@ -94,18 +94,15 @@ impl Resource {
 
 /// The kubelet's own rule.
 fn is_extended_resource(name: &str) -> bool {
-    let is_word = |word: &str, allowed: fn(char) -> bool| {
-        let bare = word.trim_matches(|c: char| !c.is_ascii_alphanumeric());
-        (1..=63).contains(&word.len()) && bare == word && word.chars().all(allowed)
-    };
     name.split_once('/').is_some_and(|(domain, name)| {
-        let is_label = |label| is_word(label, |c| matches!(c, 'a'..='z' | '0'..='9' | '-'));
+        let bare = name.trim_matches(|c: char| !c.is_ascii_alphanumeric());
         // A quota puts "requests." before it, and that must still be a DNS name.
-        domain.len() <= 253 - "requests.".len()
+        text::is_dns_name(&format!("requests.{domain}"))
             && !domain.starts_with("requests.")
             && !domain.ends_with("kubernetes.io")
-            && domain.split('.').all(is_label)
-            && is_word(name, |c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+            && (1..=63).contains(&name.len())
+            && bare == name
+            && name.chars().all(text::is_name_character)
     })
 }
 

@@ -18,7 +18,7 @@ use crate::{
     alerts::{AlertKind, Limit, Threshold},
     detectors,
     sensor::Sensor,
-    text::words,
+    text::{self, words},
     time::Span,
 };
 
@@ -95,13 +95,9 @@ impl KubernetesConfig {
     }
 
     fn validate(&self) -> Result<(), ConfigError> {
-        let is_label = |label: &str| {
-            let allowed = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-');
-            !label.is_empty() && label.trim_matches('-') == label && label.bytes().all(allowed)
-        };
         let domain = self.domain();
         let reserved = |suffix: &&str| format!(".{domain}").ends_with(suffix);
-        let problem = if domain.len() > 253 || !domain.split('.').all(is_label) {
+        let problem = if !text::is_dns_name(domain) {
             "is not a lower-case DNS name such as health.example.com/"
         } else if [".kubernetes.io", ".k8s.io"].iter().any(reserved) {
             "is reserved for Kubernetes itself"

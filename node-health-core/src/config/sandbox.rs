@@ -15,7 +15,7 @@ use super::ConfigError;
 use crate::{
     alerts::{Action, Limit},
     facts::sandbox::Pod,
-    text::{serde_as_text, words},
+    text::{self, serde_as_text, words},
     time::Span,
 };
 
@@ -208,10 +208,11 @@ fn validate_names<'a>(
 ) -> Result<(), ConfigError> {
     let mut seen = BTreeSet::new();
     for (index, name) in names.enumerate() {
-        let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
         let problem = if index >= MAX_ENTRIES {
             format!("the list may hold at most {MAX_ENTRIES} entries")
-        } else if !(1..=MAX_NAME_BYTES).contains(&name.len()) || !name.chars().all(allowed) {
+        } else if !(1..=MAX_NAME_BYTES).contains(&name.len())
+            || !name.chars().all(text::is_name_character)
+        {
             format!("{name:?} is not 1 to {MAX_NAME_BYTES} letters, digits and - _ .")
         } else if !seen.insert(name) {
             format!("{name:?} is used twice")
