@@ -3,6 +3,7 @@
 //! The agent and its baseline each have a network namespace, so that neither wakes for the other's
 //! trials, and they take turns. The agent runs with its default thresholds.
 
+mod first;
 mod load;
 mod plot;
 mod poller;
@@ -88,6 +89,9 @@ fn to_watch(lab: &Lab, links: &Links, options: &Options) -> Result<[Race; 2]> {
     let quiet = track.race("To a Watch client", options.trials(1000))?;
     quiet.report("median", 0.5, Some(3.0));
     quiet.report("p99", 0.99, Some(5.0));
+    let first = first::measure(lab, options.trials(20))?.median();
+    let later = format!("{} (its later faults)", time(quiet.ours.median()));
+    report::figure("To a Watch client, an agent's first fault, median", time(first), later);
     let loaded = track.race_under_load("To a Watch client, under load", options.trials(500))?;
     Ok([quiet, loaded])
 }
