@@ -149,6 +149,8 @@ impl World {
         port.excused &= !carrier;
         if lost && (!routine || sight.is_none()) {
             port.blamable_losses.push(now);
+        } else if lost {
+            port.unsaved_losses.push(now);
         }
         if routine {
             (port.worked_on_at, port.excused) = (now, sight.is_some());

@@ -34,6 +34,8 @@ pub struct Port {
     pub excused: bool,
     /// Losses that were faults, or routine work of which the agent could not know.
     pub blamable_losses: Vec<Duration>,
+    /// Losses by routine work of which the agent has heard, but which a kill would make it forget.
+    pub unsaved_losses: Vec<Duration>,
     /// Faults in a row that the agent must have counted.
     pub plain_losses: Vec<Duration>,
     /// `LinkDown` was raised, and nothing has cured or excused it since.
@@ -63,6 +65,7 @@ impl Port {
             worked_on_at: Duration::ZERO,
             excused: false,
             blamable_losses: Vec::new(),
+            unsaved_losses: Vec::new(),
             plain_losses: Vec::new(),
             still_dead: false,
         }

@@ -279,6 +279,9 @@ impl World {
         let Some(agent) = &mut self.agent else { return };
         if std::mem::take(&mut agent.unsaved) {
             self.disk.0 = agent.engine.clone();
+            for port in &mut self.machine.ports {
+                port.unsaved_losses.clear();
+            }
         }
         self.disk.1 = self.knowledge.clone();
     }
@@ -294,6 +297,7 @@ impl World {
             self.last_status = None;
             for port in &mut self.machine.ports {
                 port.still_dead = false;
+                port.blamable_losses.append(&mut port.unsaved_losses);
             }
         }
     }
