@@ -1,6 +1,10 @@
 //! Names for the things that can be at fault.
 
-use std::{fmt, str::FromStr};
+use std::{
+    fmt,
+    hash::{Hash, Hasher},
+    str::FromStr,
+};
 
 use serde::{Deserialize, Serialize};
 use smol_str::{SmolStr, ToSmolStr};
@@ -11,11 +15,21 @@ use crate::text::serde_as_text;
 pub type Target = SmolStr;
 
 /// A target, or one part of it, such as a port. Faults of several parts show as one alert.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Subject {
     pub target: Target,
     #[serde(default, skip_serializing_if = "str::is_empty")]
     pub part: SmolStr,
+}
+
+/// A carrier change looks its subject up a dozen times, and few targets have several parts.
+impl Hash for Subject {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write(self.target.as_bytes());
+        if !self.part.is_empty() {
+            state.write(self.part.as_bytes());
+        }
+    }
 }
 
 impl Subject {

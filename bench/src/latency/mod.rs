@@ -91,7 +91,11 @@ fn to_watch(lab: &Lab, links: &Links, options: &Options) -> Result<[Race; 2]> {
     quiet.report("p99", 0.99, Some(5.0));
     let first = first::measure(lab, options.trials(20))?.median();
     let later = format!("{} (its later faults)", time(quiet.ours.median()));
-    report::figure("To a Watch client, an agent's first fault, median", time(first), later);
+    report::figure(
+        "To a Watch client, an agent's first fault, median",
+        time(first),
+        later,
+    );
     let loaded = track.race_under_load("To a Watch client, under load", options.trials(500))?;
     Ok([quiet, loaded])
 }

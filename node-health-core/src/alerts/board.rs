@@ -2,6 +2,8 @@
 
 use std::{cmp::Reverse, collections::BTreeMap, mem};
 
+use foldhash::fast::RandomState;
+use indexmap::IndexMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
@@ -31,11 +33,15 @@ pub struct Board {
     /// Entries to settle at the end of this step.
     #[serde(skip)]
     touched: Vec<Key>,
+    /// The circumstances have changed, which matters to the conditions even with no entry.
+    #[serde(skip)]
+    reconsidered: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct Entry {
-    parts: BTreeMap<SmolStr, Finding>,
+    /// Kept sorted. There is mostly one, for which a tree would take over a KiB.
+    parts: IndexMap<SmolStr, Finding, RandomState>,
     /// `None` while config hides it.
     alert: Option<Alert>,
 }
@@ -56,7 +62,10 @@ impl Board {
         match parts.get_mut(&subject.part) {
             Some(standing) if *standing == finding => return,
             Some(standing) => *standing = finding,
-            None => drop(parts.insert(subject.part.clone(), finding)),
+            None => {
+                parts.reserve_exact(1);
+                parts.insert_sorted(subject.part.clone(), finding);
+            }
         }
         self.touched.push(key);
     }
@@ -66,7 +75,7 @@ impl Board {
         if self
             .entries
             .get_mut(&key)
-            .and_then(|entry| entry.parts.remove(&subject.part))
+            .and_then(|entry| entry.parts.shift_remove(&subject.part))
             .is_some()
         {
             self.touched.push(key);
@@ -117,6 +126,7 @@ impl Board {
 
     /// To be called when the circumstances change.
     pub fn reconsider(&mut self) {
+        self.reconsidered = true;
         let entries = pairs::sorted(&self.entries).into_iter();
         self.touched.extend(entries.map(|(key, _)| key.clone()));
     }
@@ -131,11 +141,12 @@ impl Board {
     }
 
     pub fn is_settled(&self) -> bool {
-        self.touched.is_empty()
+        self.touched.is_empty() && !self.reconsidered
     }
 
     /// Brings the touched alerts in line with their findings.
     pub fn settle(&mut self, circumstances: &Circumstances<'_>, step: &mut Step) {
+        self.reconsidered = false;
         for key in self.touched.drain(..) {
             let Some(entry) = self.entries.get_mut(&key) else {
                 continue;

@@ -1,6 +1,6 @@
 //! `LinkFlapping`: a link keeps losing carrier.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, mem};
 
 use serde::{Deserialize, Serialize};
 
@@ -27,8 +27,9 @@ const EPISODE: Threshold = Threshold::span(ID, "episode", Span::secs(30));
 /// So many separate episodes in the window mean that the link will go on failing.
 const EPISODES: Threshold = Threshold::count(ID, "episodes", 3);
 
-/// Entries kept for each link. Past it the oldest two merge, which keeps the sum.
-const MAX_ENTRIES: usize = 64;
+/// Reports of losses that are kept for each link, unless a threshold takes more. Past that, the
+/// message stops counting, so that a storm does not reword it at each loss.
+const MAX_ENTRIES: u32 = 100;
 
 pub const ID: &str = "LinkFlapping";
 
@@ -58,43 +59,35 @@ struct History {
     losses: VecDeque<(BootTime, u32)>,
     /// When each episode began.
     episodes: VecDeque<BootTime>,
+    /// Set once the message has stopped counting: whether the episodes were critical then.
+    #[serde(default)]
+    worded: Option<bool>,
 }
 
 impl History {
-    fn add(&mut self, count: u32, now: BootTime, config: &Config) {
+    /// Returns whether an entry had to go.
+    fn add(&mut self, count: u32, now: BootTime, config: &Config) -> bool {
         let window = config.span(WINDOW);
-        while self
-            .losses
-            .pop_front_if(|(at, _)| now.since(*at) >= window)
-            .is_some()
-        {}
-        while self
-            .episodes
-            .pop_front_if(|at| now.since(*at) >= window)
-            .is_some()
-        {}
-        if self.losses.len() >= MAX_ENTRIES
-            && let Some((at, oldest)) = self.losses.pop_front()
-        {
-            self.losses[0] = (at, self.losses[0].1.saturating_add(oldest));
+        let is_old = |at: BootTime| now.since(at) >= window;
+        while self.losses.pop_front_if(|(at, _)| is_old(*at)).is_some() {}
+        while self.episodes.pop_front_if(|at| is_old(*at)).is_some() {}
+        let is_over = |began: &BootTime| now.since(*began) >= config.span(EPISODE);
+        if self.episodes.back().is_none_or(is_over) {
+            self.episodes.push_back(now);
+            trim(&mut self.episodes, config.count(EPISODES));
         }
         self.losses.push_back((now, count));
-        if self
-            .episodes
-            .back()
-            .is_none_or(|began| now.since(*began) >= config.span(EPISODE))
-        {
-            self.episodes.push_back(now);
-        }
-        if self.episodes.len() > MAX_ENTRIES.max(config.count(EPISODES) as usize) {
-            self.episodes.pop_front();
-        }
+        trim(&mut self.losses, config.count(LOSSES))
     }
 
     fn count(&self, now: BootTime, window: Span) -> u64 {
         let recent = self.losses.iter().filter(|(at, _)| now.since(*at) < window);
         recent.map(|(_, count)| u64::from(*count)).sum()
     }
+}
+
+fn trim<T>(entries: &mut VecDeque<T>, threshold: u32) -> bool {
+    entries.len() > MAX_ENTRIES.max(threshold) as usize && entries.pop_front().is_some()
 }
 
 impl Detector for LinkFlapping {
@@ -110,24 +103,27 @@ impl Detector for LinkFlapping {
         }
         let (now, window) = (cx.now.boot, cx.config.span(WINDOW));
         let history = self.links.entry(subject.clone()).or_default();
-        history.add(change.losses, now, cx.config);
+        let uncounted = history.add(change.losses, now, cx.config);
         cx.wake_at(subject, Some(now + window));
 
-        let count = history.count(now, window);
-        if count < cx.config.count(LOSSES).into() {
+        let critical = history.episodes.len() >= cx.config.count(EPISODES) as usize;
+        let (over, count) = match uncounted {
+            true => ("over ", history.losses.len() as u64),
+            false => ("", history.count(now, window)),
+        };
+        let worded = mem::replace(&mut history.worded, uncounted.then_some(critical));
+        if count < cx.config.count(LOSSES).into() || uncounted && worded == Some(critical) {
             return;
         }
-        let was = cx
-            .finding(&LINK_FLAPPING, subject)
-            .map(|finding| finding.severity);
-        let severity = match history.episodes.len() >= cx.config.count(EPISODES) as usize {
+        let was = cx.finding(&LINK_FLAPPING, subject);
+        let severity = match critical {
             true => Severity::Critical,
-            false => was.unwrap_or(Severity::Warning),
+            false => was.map_or(Severity::Warning, |finding| finding.severity),
         };
         let link = cx.inventory.links.get(subject);
         let title = link.map_or_else(|| subject.target.to_string(), |link| link.title());
         let message = format!(
-            "{title} lost carrier {count} times in {window}; reseat or replace the cable and the transceiver"
+            "{title} lost carrier {over}{count} times in {window}; reseat or replace the cable and the transceiver"
         );
         cx.raise(
             &LINK_FLAPPING,

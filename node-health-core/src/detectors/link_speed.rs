@@ -28,17 +28,11 @@ pub struct LinkSpeed {}
 
 impl LinkSpeed {
     fn judge(subject: &Subject, cx: &mut Context<'_>) {
-        let link = cx
-            .inventory
-            .links
-            .get(subject)
-            .filter(|link| !link.phase.ends_alerts());
-        let entries = cx
-            .config
-            .links
-            .expected
-            .iter()
-            .filter(|entry| entry.speed.is_some());
+        let (links, entries) = (&cx.inventory.links, cx.config.links.expected.iter());
+        let entries = entries.filter(|entry| entry.speed.is_some());
+        // Most nodes expect no speed, and this runs at each carrier change.
+        let link = entries.clone().next().and_then(|_| links.get(subject));
+        let link = link.filter(|link| !link.phase.ends_alerts());
         let wanted =
             link.and_then(|link| entries.filter(|e| e.covers(link)).map(|e| e.speed).max()?);
         match (link, wanted, link.and_then(|link| link.speed)) {

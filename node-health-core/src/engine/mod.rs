@@ -344,17 +344,18 @@ impl Engine {
                 step.changed = true;
             }
         }
-        if !self.board.is_settled() {
-            let circumstances = Circumstances {
-                now: self.now.wall,
-                config: &self.config,
-                inventory: &self.inventory,
-                sensors: &self.sensors,
-                silenced: self.operator.silence.is_some(),
-            };
-            self.board.settle(&circumstances, step);
+        if self.board.is_settled() {
+            return;
         }
-        if step.changed && self.is_ready() {
+        let circumstances = Circumstances {
+            now: self.now.wall,
+            config: &self.config,
+            inventory: &self.inventory,
+            sensors: &self.sensors,
+            silenced: self.operator.silence.is_some(),
+        };
+        self.board.settle(&circumstances, step);
+        if self.is_ready() {
             for &kind in ConditionType::ALL {
                 let status = self.condition_status(kind);
                 if self

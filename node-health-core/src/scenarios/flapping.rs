@@ -195,3 +195,32 @@ fn config_overrides_thresholds_and_switches_the_detector_off() {
     sim.configure(json!({"detectors": {"LinkFlapping": {"enabled": false}}}));
     assert_eq!(sim.alerts(), NONE);
 }
+
+#[test]
+fn a_storm_stops_rewording_its_alert_yet_turns_critical() {
+    let mut sim = node(json!({}));
+    let mut flap = |times, pause| {
+        for _ in 0..times {
+            sim.pull("eth0");
+            sim.plug("eth0");
+            sim.wait(pause);
+        }
+        let alert = sim.alert("LinkFlapping").unwrap();
+        let words = alert.message.split([')', ';']).nth(1).unwrap();
+        format!("{}{words}", alert.severity)
+    };
+    let quick = Span::millis(1);
+    assert_eq!(flap(100, quick), "warning lost carrier 100 times in 10m");
+    assert_eq!(
+        flap(900, quick),
+        "warning lost carrier over 100 times in 10m"
+    );
+    assert_eq!(
+        flap(3, Span::secs(31)),
+        "critical lost carrier over 100 times in 10m"
+    );
+    assert_eq!(
+        flap(2, Span::mins(9)),
+        "critical lost carrier 4 times in 10m"
+    );
+}
