@@ -7,10 +7,10 @@ mod tests;
 
 use std::{
     convert::Infallible,
+    io,
     path::Path,
     sync::{
         Arc, Mutex, PoisonError,
-        atomic::{AtomicBool, Ordering::Relaxed},
         mpsc::{self, RecvTimeoutError},
     },
     time::Duration,
@@ -25,9 +25,14 @@ use node_health_core::{
     ids::PciAddress,
     sensor::SensorState,
 };
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
+    timerfd_settime,
+};
 use tokio::{
+    io::{Interest, unix::AsyncFd},
     task::spawn_blocking,
-    time::{sleep, timeout},
+    time::sleep,
 };
 
 use self::poll::Poller;
@@ -98,7 +103,7 @@ pub(super) async fn run(port: &Port) -> Result<Infallible, Trouble> {
             }
             port.report(state, &detail).await;
             tokio::select! {
-                () = until_different(&poller, answers, if silent { CLOSE_POLL } else { POLL }), if !idle => {}
+                ended = until_different(&poller, answers, if silent { CLOSE_POLL } else { POLL }), if !idle => ended?,
                 asked = requests.changed() => asked?,
                 changed = config.changed() => break changed?,
                 () = uevents.changed() => break,
@@ -113,21 +118,35 @@ fn ask(poller: &Mutex<Poller>) -> Result<Vec<PciAnswer>, PciAddress> {
 
 /// Polls on a thread that sleeps in between. Waking the runtime and starting a thread for each
 /// poll would cost several times as much as the poll.
-async fn until_different(poller: &Arc<Mutex<Poller>>, known: Vec<PciAnswer>, every: Duration) {
+///
+/// It also returns if a poll is stuck. The caller then asks again, and so finds that out.
+async fn until_different(
+    poller: &Arc<Mutex<Poller>>,
+    known: Vec<PciAnswer>,
+    every: Duration,
+) -> io::Result<()> {
     let poller = Arc::clone(poller);
+    let alarm = Arc::new(timerfd_create(
+        TimerfdClockId::Monotonic,
+        TimerfdFlags::CLOEXEC,
+    )?);
+    // SAFETY: it holds the descriptor for as long as it lives, and never swaps it.
+    let stuck = unsafe { AsyncFd::register_with_interest(Arc::clone(&alarm), Interest::READABLE) }?;
     // Dropping this future drops the sender, which ends the thread's wait.
     let (_wanted, unwanted) = mpsc::channel::<Infallible>();
-    let polled = Arc::new(AtomicBool::new(false));
-    let mut thread = spawn_blocking({
-        let polled = Arc::clone(&polled);
-        move || {
-            while unwanted.recv_timeout(every) == Err(RecvTimeoutError::Timeout)
-                && ask(&poller).as_ref() == Ok(&known)
-            {
-                polled.store(true, Relaxed);
-            }
-        }
-    });
-    // The caller asks again once the thread has ended or is stuck, and so finds out which.
-    while timeout(every + CLOSE_POLL, &mut thread).await.is_err() && polled.swap(false, Relaxed) {}
+    let poll = move || {
+        // Each poll puts the alarm off past the next, so it wakes nobody while they go on.
+        let setting = Itimerspec {
+            it_interval: Timespec::default(),
+            it_value: (every + CLOSE_POLL).try_into().unwrap_or_default(),
+        };
+        while timerfd_settime(&alarm, TimerfdTimerFlags::empty(), &setting).is_ok()
+            && unwanted.recv_timeout(every) == Err(RecvTimeoutError::Timeout)
+            && ask(&poller).as_ref() == Ok(&known)
+        {}
+    };
+    tokio::select! {
+        _ = spawn_blocking(poll) => Ok(()),
+        rung = stuck.readable() => rung.map(drop),
+    }
 }
