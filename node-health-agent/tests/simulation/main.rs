@@ -45,14 +45,6 @@ fn number(variable: &str) -> Option<u64> {
 }
 
 #[test]
-fn seeds_that_once_failed_pass() {
-    // A kill makes the agent forget that a loss was an ifdown's.
-    for seed in [2_276_058_014] {
-        World::new(seed).run(EVENTS);
-    }
-}
-
-#[test]
 fn the_agent_tells_the_truth_whatever_befalls_it() {
     if let Some(seed) = number("SIMULATION_SEED") {
         World::new(seed).run(EVENTS);

@@ -8,7 +8,7 @@ use node_health_core::{
     sensor::{Sensor, SensorState},
 };
 
-use crate::{api::Weather, machine::GPU, world::World};
+use crate::{EVENTS, api::Weather, machine::GPU, world::World};
 
 fn started() -> World {
     let mut world = World::new(0);
@@ -54,4 +54,9 @@ fn the_off_switch_removes_marks_whose_write_got_no_reply() {
         world.wait(Duration::from_secs(20));
         assert_eq!(world.api.read().conditions.len(), conditions);
     }
+}
+
+#[test]
+fn a_kill_may_leave_the_loss_of_an_ifdown_unexplained() {
+    World::new(2_276_058_014).run(EVENTS);
 }
