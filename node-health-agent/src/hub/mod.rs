@@ -4,7 +4,7 @@
 
 mod handle;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use node_health_core::{
     config::Config,
@@ -15,7 +15,10 @@ use node_health_core::{
     step::Transition,
     time::{BootTime, Moment, Span},
 };
-use tokio::sync::{broadcast, mpsc, watch};
+use tokio::{
+    sync::{broadcast, mpsc, watch},
+    time::sleep,
+};
 
 pub use self::handle::{Handle, Saved, Snapshots, with_config};
 use crate::{clock, outputs::metrics::Metrics, recorder::Recorder, sensors::Requests};
@@ -29,6 +32,10 @@ const NOTICES: usize = 256;
 /// A storm of link events that only changes counts and wording is published this far apart, so that
 /// neither we nor our clients are busy with it when a fault comes. A verdict never waits.
 const STORM_PACE: Span = Span::millis(100);
+
+/// Evidence, Events and the log wait this long after a verdict, or until the next input. On busy
+/// cores they would otherwise take the turn of the client that is reading it.
+const FILING_DELAY: Duration = Duration::from_millis(2);
 
 /// The status at one moment, with the config that it was judged by.
 #[derive(Debug)]
@@ -117,6 +124,7 @@ impl Hub {
                 count = inputs.recv_many(&mut batch, QUEUE) => if count == 0 { return },
                 () = clock::sleep_until(self.engine.next_deadline()) => {}
                 () = clock::sleep_until(self.minor_cause.map(|_| self.paced_until)) => {}
+                () = sleep(FILING_DELAY), if !self.unfiled.is_empty() => self.file(),
             }
             for input in batch.drain(..) {
                 self.file();
@@ -139,11 +147,6 @@ impl Hub {
                 });
             }
             self.publish();
-            if !self.unfiled.is_empty() {
-                // The watchers' tasks run on this thread.
-                tokio::task::yield_now().await;
-                self.file();
-            }
         }
     }
 

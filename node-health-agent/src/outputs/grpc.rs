@@ -91,7 +91,9 @@ impl v1::health_server::Health for Health {
         _: Request<v1::WatchRequest>,
     ) -> tonic::Result<Response<Self::WatchStream>> {
         let seat = self.watchers.take()?;
-        let changes = streams::changes(self.snapshots.clone(), seat, encode);
+        // A new verdict shows in the alerts, and so is encoded only once.
+        let alike = |a: &Status, b: &Status| a.alerts == b.alerts && encode(a) == encode(b);
+        let changes = streams::changes(self.snapshots.clone(), seat, encode, alike);
         Ok(Response::new(changes))
     }
 }

@@ -6,7 +6,7 @@ use futures_util::stream::{self, BoxStream, StreamExt};
 use node_health_core::status::Status;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::hub::Snapshots;
+use crate::hub::{Snapshot, Snapshots};
 
 /// Half the connections, so that watchers cannot shut out `status` and `check`.
 const MAX_WATCHERS: usize = 64;
@@ -40,18 +40,22 @@ impl Seats {
     }
 }
 
-/// The present `view` of the status, and then each that differs from the last one sent.
-pub fn changes<T: Clone + PartialEq + Send + 'static>(
+/// The present `view` of the status, and then that of each one that is not `alike` the last one sent.
+pub fn changes<T: Send + 'static>(
     snapshots: Snapshots,
     seat: OwnedSemaphorePermit,
     view: fn(&Status) -> T,
+    alike: fn(&Status, &Status) -> bool,
 ) -> BoxStream<'static, tonic::Result<T>> {
-    let start = (snapshots, None, seat);
+    let start = (snapshots, None::<Arc<Snapshot>>, seat);
     let changes = stream::unfold(start, move |(mut snapshots, last, seat)| async move {
         loop {
-            let next = view(&snapshots.next().await.status);
-            if last.as_ref() != Some(&next) {
-                return Some((Ok(next.clone()), (snapshots, Some(next), seat)));
+            let next = snapshots.next().await;
+            if last
+                .as_ref()
+                .is_none_or(|last| !alike(&last.status, &next.status))
+            {
+                return Some((Ok(view(&next.status)), (snapshots, Some(next), seat)));
             }
         }
     });

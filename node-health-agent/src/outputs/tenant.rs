@@ -9,7 +9,7 @@ use http::{
     StatusCode,
     header::{CACHE_CONTROL, CONTENT_TYPE},
 };
-use node_health_core::{config::tenant::TenantConfig, tenant::TenantView};
+use node_health_core::{config::tenant::TenantConfig, status::Status, tenant::TenantView};
 use tonic::{Request, Response, service::Routes};
 
 use super::{
@@ -161,9 +161,9 @@ impl v1::tenant_server::Tenant for Tenant {
     ) -> tonic::Result<Response<Self::WatchStream>> {
         let seat = self.watchers.take()?;
         // Views are compared, not statuses: a message for a hidden change would betray it.
-        let changes = streams::changes(self.hub.snapshots().await, seat, |status| {
-            encode(TenantView::of(status))
-        });
+        let view = |status: &Status| encode(TenantView::of(status));
+        let alike = |a: &Status, b: &Status| TenantView::of(a) == TenantView::of(b);
+        let changes = streams::changes(self.hub.snapshots().await, seat, view, alike);
         Ok(Response::new(changes))
     }
 }

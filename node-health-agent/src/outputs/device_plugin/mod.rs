@@ -44,10 +44,17 @@ pub async fn run(hub: Handle) {
     let members = &watch::Sender::new(Members::default());
     let follow = async {
         let mut snapshots = hub.snapshots().await;
+        let mut config = hub.config();
         loop {
             let snapshot = snapshots.next().await;
-            let (config, devices) = (&snapshot.config.device_plugin, &snapshot.status.devices);
-            members.send_if_modified(|members| members.update(config, devices));
+            let (own, devices) = (&snapshot.config.device_plugin, &snapshot.status.devices);
+            members.send_if_modified(|members| members.update(own, devices));
+            // With nothing to offer, a verdict need not wake this thread.
+            if own.resources.is_empty() {
+                let _ = config
+                    .wait_for(|now| !now.device_plugin.resources.is_empty())
+                    .await;
+            }
         }
     };
     let names = |config: &Config| -> Vec<_> {
