@@ -1,13 +1,17 @@
 //! What the sensors of PCI devices, transmit queues, NIC firmware and RDMA ports report.
 
 mod aer;
+mod counts;
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use smol_str::{SmolStr, format_smolstr};
 
-pub use self::aer::{AerClass, AerErrors, AerSeverity};
+pub use self::{
+    aer::{AerClass, AerErrors, AerSeverity},
+    counts::AerCounts,
+};
 use super::Summary;
 use crate::{
     ids::{PciAddress, Subject, Target},

@@ -81,6 +81,10 @@ pub(super) fn totals(sys: &Path) -> Vec<AerErrors> {
     totals
 }
 
+pub(super) fn top_of(sys: &Path, address: PciAddress) -> Option<PciAddress> {
+    scan::lineage(&scan::folder(sys, address)).first().copied()
+}
+
 /// Reads lines such as `BadTLP 3` and `TOTAL_ERR_COR 4`. Unsupported Requests come second.
 fn parse(text: &str, address: PciAddress, severity: AerSeverity) -> [AerErrors; 2] {
     let errors = |status, count| AerErrors {
@@ -115,6 +119,8 @@ fn parse(text: &str, address: PciAddress, severity: AerSeverity) -> [AerErrors; 
 
 #[cfg(test)]
 mod tests {
+    use node_health_core::facts::hardware::AerCounts;
+
     use super::*;
     use crate::sensors::fixture::{Sysfs, mutations};
 
@@ -156,9 +162,10 @@ mod tests {
     fn a_fatal_error_falls_to_the_root_port_only_if_no_device_owns_it() {
         let (sys, port, nic) = tree();
         sys.write(&format!("{port}/aer_rootport_total_err_fatal"), 1);
-        let unnamed = totals(sys.root());
+        let mut counts = AerCounts::default();
+        let mut news = || counts.update(&totals(sys.root()), |at| top_of(sys.root(), at));
         assert_eq!(
-            lines(&unnamed),
+            lines(&news()),
             ["0000:00:02.0 1 fatal error: no status bits could be read"]
         );
         sys.write(&format!("{port}/aer_rootport_total_err_fatal"), 2);
@@ -166,16 +173,13 @@ mod tests {
             &format!("{nic}/aer_dev_fatal"),
             "MalfTLP 1\nTOTAL_ERR_FATAL 1",
         );
-        let named = totals(sys.root());
-        let new = AerErrors::beyond(&AerErrors::by_class(&unnamed), &named);
         assert_eq!(
-            lines(&new),
+            lines(&news()),
             ["0000:01:00.0 1 fatal error: Malformed TLP [MalfTLP]"]
         );
         // A new card has new counters, and the port still has the old.
         sys.write(&format!("{nic}/aer_dev_fatal"), "TOTAL_ERR_FATAL 0");
-        let new = AerErrors::beyond(&AerErrors::by_class(&named), &totals(sys.root()));
-        assert_eq!(new, []);
+        assert_eq!(news(), []);
     }
 
     #[test]

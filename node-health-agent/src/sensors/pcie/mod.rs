@@ -14,7 +14,7 @@ use node_health_common::hardware::{AerKey, AerRecord, AerTally};
 use node_health_core::{
     facts::{
         Fact,
-        hardware::{AerErrors, HardwareFact},
+        hardware::{AerCounts, AerErrors, HardwareFact},
     },
     sensor::SensorState,
     time::BootTime,
@@ -114,28 +114,37 @@ async fn listen(port: &Port, mut ebpf: Ebpf, detail: &str) -> Result<Infallible,
 }
 
 async fn poll(port: &Port, detail: &str) -> Result<Infallible, Trouble> {
-    let mut before = send_totals(port).await?;
+    let mut counts = send_totals(port).await?;
     port.report(SensorState::Degraded, detail).await;
     loop {
         sleep(POLL).await;
-        let now = read_totals(port).await?;
-        for errors in AerErrors::beyond(&AerErrors::by_class(&before), &now) {
+        let new;
+        (counts, _, new) = count(port, counts).await?;
+        for errors in new {
             port.send(fact(errors)).await;
         }
-        before = now;
     }
 }
 
-async fn read_totals(port: &Port) -> Result<Vec<AerErrors>, Trouble> {
-    let read = || counters::totals(Path::new("/sys"));
+/// Returns the counts brought up to date, the totals, and the errors that are new.
+async fn count(
+    port: &Port,
+    mut counts: AerCounts,
+) -> Result<(AerCounts, Vec<AerErrors>, Vec<AerErrors>), Trouble> {
+    let read = move || {
+        let sys = Path::new("/sys");
+        let totals = counters::totals(sys);
+        let new = counts.update(&totals, |address| counters::top_of(sys, address));
+        (counts, totals, new)
+    };
     port.blocking("reading the AER counters", read).await
 }
 
-async fn send_totals(port: &Port) -> Result<Vec<AerErrors>, Trouble> {
-    let totals = read_totals(port).await?;
-    port.send(Fact::Hardware(HardwareFact::AerTotals(totals.clone())))
+async fn send_totals(port: &Port) -> Result<AerCounts, Trouble> {
+    let (counts, totals, _) = count(port, AerCounts::default()).await?;
+    port.send(Fact::Hardware(HardwareFact::AerTotals(totals)))
         .await;
-    Ok(totals)
+    Ok(counts)
 }
 
 fn fact(errors: AerErrors) -> Fact {

@@ -1,7 +1,5 @@
 //! Holds the kernel's AER totals against the errors that were heard, to find those that were not.
 
-use std::{collections::BTreeMap, mem};
-
 use serde::{Deserialize, Serialize};
 
 use super::{BOUND, MAX_DEVICES, admit};
@@ -9,7 +7,7 @@ use crate::{
     detectors::Context,
     facts::{
         Fact,
-        hardware::{AerClass, AerErrors, AerSeverity},
+        hardware::{AerCounts, AerErrors, AerSeverity},
     },
     ids::PciAddress,
     sensor::Sensor,
@@ -20,8 +18,8 @@ use crate::{
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct Ledger {
     /// The last totals, plus what was heard since.
-    #[serde(with = "crate::pairs")]
-    known: BTreeMap<AerClass, u64>,
+    #[serde(flatten)]
+    counts: AerCounts,
     /// The last time that no error could have gone unheard. `None` before this boot's first totals.
     complete_at: Option<BootTime>,
     listening: bool,
@@ -47,8 +45,12 @@ impl Ledger {
     }
 
     pub fn hear(&mut self, errors: &AerErrors, cx: &mut Context<'_>) {
-        if let Some(known) = admit(&mut self.known, errors.class(), cx) {
+        if let Some(known) = admit(&mut self.counts.known, errors.class(), cx) {
             *known = known.saturating_add(errors.count);
+            let top = top_of(errors.address, cx);
+            self.counts
+                .tops
+                .extend(top.map(|top| (errors.address, top)));
         }
     }
 
@@ -62,17 +64,25 @@ impl Ledger {
             cx.overflow(BOUND);
         }
         let totals = &totals[..totals.len().min(MAX_DEVICES)];
-        let known = mem::replace(&mut self.known, AerErrors::by_class(totals));
+        let missed = self.counts.update(totals, |at| top_of(at, cx));
         self.listening = true;
         let Some(since) = self.complete_at.replace(cx.now.boot) else {
             return Default::default();
         };
-        (AerErrors::beyond(&known, totals), cx.now.boot.since(since))
+        (missed, cx.now.boot.since(since))
     }
 
     /// A device's counters go with it, but its root port still counts its fatal errors.
     pub fn forget(&mut self, address: PciAddress) {
-        self.known
-            .retain(|(own, severity, _), _| *own != address || *severity == AerSeverity::Fatal);
+        let AerCounts { known, tops } = &mut self.counts;
+        known.retain(|(own, severity, _), _| *own != address || *severity == AerSeverity::Fatal);
+        if !known.keys().any(|class| class.0 == address) {
+            tops.remove(&address);
+        }
     }
+}
+
+fn top_of(address: PciAddress, cx: &Context<'_>) -> Option<PciAddress> {
+    let pci = &cx.inventory.pci;
+    pci.get(address).and(pci.lineage(address).last())
 }

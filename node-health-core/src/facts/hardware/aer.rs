@@ -1,6 +1,6 @@
 //! Errors of PCIe Advanced Error Reporting, and what their status bits mean.
 
-use std::{collections::BTreeMap, fmt};
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
@@ -111,42 +111,8 @@ impl AerErrors {
         (self.address, self.severity, apart)
     }
 
-    fn are_nameless(&self) -> bool {
+    pub(super) fn are_nameless(&self) -> bool {
         self.severity == AerSeverity::Fatal && self.status == 0
-    }
-
-    pub fn by_class(totals: &[Self]) -> BTreeMap<AerClass, u64> {
-        totals.iter().map(|sum| (sum.class(), sum.count)).collect()
-    }
-
-    /// The errors in `totals` beyond those that are `known`. A total that fell is of a device that
-    /// was added anew.
-    ///
-    /// A root port's total is of the fatal errors that no device below it owns. So a known one moves
-    /// there if the kernel did not count it on its device, or once that device is removed.
-    pub fn beyond(known: &BTreeMap<AerClass, u64>, totals: &[Self]) -> Vec<Self> {
-        let now = Self::by_class(totals);
-        let count = |counts: &BTreeMap<_, u64>, class| counts.get(&class).copied().unwrap_or(0);
-        let fatal = known
-            .iter()
-            .filter(|(class, _)| class.1 == AerSeverity::Fatal);
-        let mut moved = fatal
-            .map(|(class, before)| before.saturating_sub(count(&now, *class)))
-            .fold(0, u64::saturating_add);
-        let risen = totals.iter().filter_map(|sum| {
-            let rise = sum.count.saturating_sub(count(known, sum.class()));
-            let old = if sum.are_nameless() {
-                rise.min(moved)
-            } else {
-                0
-            };
-            moved -= old;
-            (rise > old).then_some(Self {
-                count: rise - old,
-                ..*sum
-            })
-        });
-        risen.collect()
     }
 }
 

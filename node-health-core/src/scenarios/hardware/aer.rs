@@ -234,6 +234,34 @@ fn replacing_a_drive_does_not_turn_its_fatal_error_into_a_new_one_of_its_port() 
 }
 
 #[test]
+fn a_cleared_fatal_error_excuses_none_below_another_root_port() {
+    for (cleared, its_port, other_port) in
+        [(DRIVE, DRIVE_PORT, GPU_PORT), (GPU0, GPU_PORT, DRIVE_PORT)]
+    {
+        let mut sim = machine(json!({}));
+        sim.aer(fatal(cleared));
+        sim.clear(FATAL).unwrap();
+        away(
+            &mut sim,
+            Span::secs(5),
+            &[fatal(other_port), fatal(its_port)],
+        );
+        sim.assert_one("critical", FATAL, other_port);
+    }
+}
+
+#[test]
+fn fatal_errors_with_and_without_status_bits_are_one_total_of_their_device() {
+    let named = |count| errors(GPU0, AerSeverity::Fatal, 1 << 18, count);
+    let mut sim = machine(json!({}));
+    sim.aer(named(1));
+    sim.aer(fatal(GPU0));
+    sim.clear(FATAL).unwrap();
+    away(&mut sim, Span::secs(5), &[fatal(GPU_PORT), named(2)]);
+    sim.assert_one("critical", FATAL, GPU_PORT);
+}
+
+#[test]
 fn errors_from_a_month_with_the_sensor_switched_off_are_not_taken_for_new() {
     for off in [
         json!({"enabled": false}),
