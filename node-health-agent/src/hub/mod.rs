@@ -3,6 +3,8 @@
 //! It waits for nothing but its input and the engine's next deadline.
 
 mod handle;
+#[cfg(test)]
+mod tests;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -126,6 +128,9 @@ impl Hub {
                 () = clock::sleep_until(self.minor_cause.map(|_| self.paced_until)) => {}
                 () = sleep(FILING_DELAY), if !self.unfiled.is_empty() => self.file(),
             }
+            let observed = batch
+                .iter()
+                .any(|input| matches!(input, Input::Observation(_)));
             for input in batch.drain(..) {
                 self.file();
                 match input {
@@ -133,13 +138,11 @@ impl Hub {
                     Input::Visit(visit) => visit(&mut self),
                 }
             }
-            // Not in the branch above, which a steady stream of visits would never let run.
+            // Not in the branch above, which a steady stream of visits would never let run. And not
+            // after observations: they move the engine's clock, and older ones may still be queued.
             let at = clock::now();
-            if self
-                .engine
-                .next_deadline()
-                .is_some_and(|due| due <= at.boot)
-            {
+            let due = self.engine.next_deadline();
+            if !observed && due.is_some_and(|due| due <= at.boot) {
                 self.file();
                 self.step(Observation {
                     at,
@@ -208,40 +211,5 @@ impl Hub {
                 cause,
             })));
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use node_health_core::{
-        alerts::Severity,
-        operator::{Command, OperatorAlert},
-    };
-
-    use super::*;
-    use crate::agent;
-
-    #[test]
-    fn a_steady_stream_of_visits_holds_up_no_timer() {
-        agent::runtime().unwrap().block_on(async {
-            let hub = agent::start_hub(Engine::default(), Recorder::default(), Arc::default());
-            let (hub, at) = (hub.await.unwrap(), clock::now());
-            let fact = Fact::Command(Command::Raise(OperatorAlert {
-                id: "Brief".into(),
-                severity: Severity::Critical,
-                message: None,
-                tenant_message: None,
-                until: Some(at.wall + Span::millis(50).0),
-            }));
-            let mut notices = hub.notices();
-            hub.observe(Observation { at, fact }).await;
-            // It is raised, and then it expires.
-            while notices.len() < 2 {
-                assert!(clock::boot() < at.boot + Span::secs(30), "it never expires");
-                hub.visit(|_| ()).await;
-            }
-            let last = [notices.try_recv(), notices.try_recv()][1].clone().unwrap();
-            assert!(matches!(last.transition, Transition::Cleared { .. }));
-        });
     }
 }
