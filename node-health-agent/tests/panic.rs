@@ -52,6 +52,8 @@ fn a_panic_in_one_task_ends_the_process() {
         let folder = tempfile::tempdir().unwrap();
         let mut copy = Command::new(env::current_exe().unwrap());
         copy.arg("--nocapture").env(FOLDER, folder.path());
+        // Printing one could outlast the alarm.
+        copy.env("RUST_BACKTRACE", "0");
         copy.current_dir(&folder).stderr(Stdio::piped());
         let mut child = copy.stdout(Stdio::null()).spawn().unwrap();
         if !read {
