@@ -148,6 +148,7 @@ impl Detector for LinkFlapping {
         for (subject, history) in &mut self.links {
             if !cx.is_critical(&LINK_FLAPPING, &subject.target) {
                 history.episodes.clear();
+                history.worded = None;
             }
         }
         for subject in cx.subjects(&LINK_FLAPPING) {

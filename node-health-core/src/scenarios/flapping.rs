@@ -224,3 +224,17 @@ fn a_storm_stops_rewording_its_alert_yet_turns_critical() {
         "critical lost carrier 4 times in 10m"
     );
 }
+
+#[test]
+fn a_storm_that_outlasts_a_silence_turns_critical() {
+    let mut sim = node(json!({"detectors": {"LinkFlapping": {"episodes": 1}}}));
+    let until = sim.now.wall + Span::secs(150).0;
+    sim.command(crate::operator::Command::Silence { until })
+        .unwrap();
+    for _ in 0..160 {
+        sim.pull("eth0");
+        sim.plug("eth0");
+        sim.wait(Span::secs(1));
+    }
+    assert!(sim.alert("LinkFlapping").unwrap().is_critical());
+}
