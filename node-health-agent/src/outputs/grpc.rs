@@ -91,11 +91,44 @@ impl v1::health_server::Health for Health {
         _: Request<v1::WatchRequest>,
     ) -> tonic::Result<Response<Self::WatchStream>> {
         let seat = self.watchers.take()?;
-        // A new verdict shows in the alerts, and so is encoded only once.
-        let alike = |a: &Status, b: &Status| a.alerts == b.alerts && encode(a) == encode(b);
         let changes = streams::changes(self.snapshots.clone(), seat, encode, alike);
         Ok(Response::new(changes))
     }
+}
+
+/// Whether [`encode`] would give the same for both. Each watcher asks this at each change.
+fn alike(a: &Status, b: &Status) -> bool {
+    fn shown(
+        status: &Status,
+    ) -> (
+        impl PartialEq,
+        impl Iterator<Item = impl PartialEq>,
+        impl Iterator<Item = impl PartialEq>,
+    ) {
+        let Status {
+            state,
+            mode,
+            silenced_until,
+            conditions,
+            alerts,
+            ..
+        } = status;
+        let devices = status
+            .devices
+            .iter()
+            .map(|own| (&own.id, &own.interfaces, own.health, own.offered));
+        let sensors = status
+            .sensors
+            .iter()
+            .map(|own| (own.name, own.state, &own.detail));
+        (
+            (state, mode, silenced_until, conditions, alerts),
+            devices,
+            sensors,
+        )
+    }
+    let (a, b) = (shown(a), shown(b));
+    a.0 == b.0 && a.1.eq(b.1) && a.2.eq(b.2)
 }
 
 fn encode(status: &Status) -> v1::Status {
