@@ -56,13 +56,13 @@ async fn supervise(port: &Port) {
     loop {
         let began = Instant::now();
         let Err(trouble) = run(port).await;
+        // One that saw for a good while has a new fault, not the old one again.
+        if port.sees() && began.elapsed() > pause {
+            pause = FIRST_RETRY;
+        }
         match trouble {
             Trouble::Unsupported(why) => return port.report(SensorState::Unsupported, why).await,
             Trouble::Failed(error) => port.report(SensorState::Failed, format!("{error:#}")).await,
-        }
-        // One that ran for a good while has a new fault, not the old one again.
-        if began.elapsed() > pause {
-            pause = FIRST_RETRY;
         }
         sleep(pause).await;
         pause = (pause * 4).min(LAST_RETRY);

@@ -121,6 +121,12 @@ impl Port {
         }
     }
 
+    /// By its last report.
+    pub(super) fn sees(&self) -> bool {
+        let reported = self.reported.lock().unwrap_or_else(PoisonError::into_inner);
+        reported.as_ref().is_some_and(|(state, _)| state.sees())
+    }
+
     /// Runs `read` off the hot path. If it blocks, the sensor is `failed` until it returns; what it
     /// read is then stale, so the sensor must start afresh. `what` is such as "reading sysfs".
     pub async fn blocking<T: Send + 'static>(
