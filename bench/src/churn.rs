@@ -1,6 +1,10 @@
 //! Whether pods' veths wake the agent.
 
-use std::{fmt::Write, thread::sleep, time::Duration};
+use std::{
+    fmt::Write,
+    thread::sleep,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use node_health_tests::{Agent, Health, Lab};
@@ -8,9 +12,7 @@ use node_health_tests::{Agent, Health, Lab};
 use crate::{
     Options, helper,
     network::{self, Cable},
-    report,
-    samples::Samples,
-    usage,
+    report, usage,
 };
 
 const PODS: usize = 20;
@@ -41,26 +43,32 @@ pub fn run(options: &Options) -> Result<()> {
     for (name, commands) in [("here", here), ("there", there), ("gone", gone)] {
         lab.write(name, commands);
     }
-    sleep(Duration::from_secs(1));
+    // The threads that loaded the probes end after 10 s, and their counts with them.
+    sleep(Duration::from_secs(16));
 
     let count = || anyhow::Ok([usage::wakeups(agent.pid())?, usage::wakeups(relay.pid())?]);
-    let mut rounds = [Vec::new(), Vec::new()];
-    for _ in 0..options.trials(11) {
-        let before = count()?;
-        lab.sh("ip -batch here; ip -netns pod -batch there; ip -batch gone")
-            .ok();
-        for ((round, before), after) in rounds.iter_mut().zip(before).zip(count()?) {
-            round.push(after - before);
-        }
-    }
-    // The agent's own timers fall into a round now and then, so the median is what the pods cause.
-    let [ours, bare] = rounds.map(|round| Samples::from_iter(round).median());
+    let during = |work: &dyn Fn()| {
+        let (began, before) = (Instant::now(), count()?);
+        work();
+        let after = count()?;
+        anyhow::Ok((
+            began.elapsed(),
+            [0, 1].map(|side| after[side] - before[side]),
+        ))
+    };
+    let rounds = options.trials(10);
+    let script = "ip -batch here; ip -netns pod -batch there; ip -batch gone";
+    let (took, [ours, bare]) = during(&|| (0..rounds).for_each(|_| _ = lab.sh(script).ok()))?;
+    let (_, [resting, _]) = during(&|| sleep(took))?;
     report::judged(
-        &format!("Wake-ups as {PODS} veths come, join a bridge and go, median"),
-        ours,
+        &format!(
+            "Wake-ups as {} veths come, join a bridge and go",
+            rounds * PODS
+        ),
+        format!("{ours}; {resting} in as long a rest"),
         format!("{bare} (bare netlink reader)"),
-        "0",
-        ours == 0.0,
+        "none of their own",
+        ours <= resting,
     );
     Ok(())
 }

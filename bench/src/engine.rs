@@ -19,6 +19,12 @@ const BATCH: usize = 4096;
 /// Cache misses, and tables that grow by doubling, may cost this much and count as no growth.
 const FLAT: f64 = 2.0;
 
+/// So quick that the alerts only stand.
+const STORM: Span = Span::millis(16);
+
+/// So slow that `LinkDown` often clears and returns, and each loss rewords `LinkFlapping`.
+const SLOW: Span = Span::secs(8);
+
 /// An engine, and an endless supply of events for it.
 struct Subject {
     engine: Engine,
@@ -41,9 +47,13 @@ impl Subject {
         })
     }
 
-    /// Each event is a carrier change of one of the first `faulty` links.
-    fn flapping(nics: u32, faulty: u32) -> Result<Self> {
-        Self::new(nics, Span::millis(1), move |node| [node.toggle_any(faulty)])
+    /// Each event is a carrier change of one of the first `faulty` links. Each of those changes
+    /// once in `every`, on average.
+    fn flapping(nics: u32, faulty: u32, every: Span) -> Result<Self> {
+        let subject = Self::new(nics, Span(every.0 / faulty), move |node| {
+            [node.toggle_any(faulty)]
+        });
+        subject?.warm(Some("LinkFlapping"))
     }
 
     /// The pods retry in turn.
@@ -82,12 +92,11 @@ impl Subject {
         Ok(self)
     }
 
-    fn bytes(&self) -> f64 {
+    /// What dropping the engine frees.
+    fn bytes(self) -> f64 {
         let before = usage::heap();
-        let copy = black_box(self.engine.clone());
-        let bytes = usage::heap() - before;
-        drop(copy);
-        bytes
+        drop(self.engine);
+        before - usage::heap()
     }
 }
 
@@ -107,12 +116,18 @@ fn in_turn<const N: usize>(
 
 pub fn speed(options: &Options) -> Result<()> {
     let mut subjects = [
-        Subject::flapping(16, 16)?.warm(Some("LinkFlapping"))?,
+        Subject::flapping(16, 16, STORM)?,
         Subject::new(16, Span::millis(100), Node::good_pod)?.warm(None)?,
         Subject::stuck(100)?.warm(Some("SandboxWedged"))?,
+        Subject::flapping(16, 16, SLOW)?,
     ];
-    let names = ["16 links flap", "pods come and go", "100 pods are stuck"];
-    let times = in_turn(&mut subjects, options.trials(250), Subject::batch);
+    let names = [
+        "16 links storm",
+        "pods come and go",
+        "100 pods are stuck",
+        "16 links flap slowly, and alerts come and go",
+    ];
+    let times = in_turn(&mut subjects, options.trials(1000), Subject::batch);
     for (name, seconds) in names.iter().zip(times) {
         report::judged(
             &format!("Events a second, as {name}"),
@@ -126,9 +141,9 @@ pub fn speed(options: &Options) -> Result<()> {
 }
 
 pub fn growth(options: &Options) -> Result<()> {
-    let some = |count| Subject::flapping(count, 16)?.warm(Some("LinkFlapping"));
+    let some = |count| Subject::flapping(count, 16, SLOW);
     grow("devices, 16 flapping", [16, 2048], some, options)?;
-    let all = |count| Subject::flapping(count, count)?.warm(Some("LinkFlapping"));
+    let all = |count| Subject::flapping(count, count, SLOW);
     grow("devices, all flapping", [16, 2048], all, options)?;
     let pods = |count| Subject::stuck(count)?.warm(Some("SandboxWedged"));
     grow("stuck pods", [100, 1000], pods, options)
@@ -145,7 +160,7 @@ fn grow(
         let ours = format!("{} ({:.1}×)", show(large), large / small);
         (ours, format!("{} (at {few})", show(small)), large / small)
     };
-    let times = in_turn(&mut subjects, options.trials(100), Subject::batch);
+    let times = in_turn(&mut subjects, options.trials(300), Subject::batch);
     let (ours, base, ratio) = cells(times, time);
     let (measure, goal) = (
         format!("An event, at {many} {what}"),
@@ -153,16 +168,16 @@ fn grow(
     );
     report::judged(&measure, ours, base, &goal, ratio <= FLAT);
 
-    let (ours, base, ratio) = cells(subjects.each_ref().map(Subject::bytes), size);
+    let status = |subject: &mut Subject| usage::busy(|| subject.engine.status());
+    let (ours, base, _) = cells(in_turn(&mut subjects, options.trials(100), status), time);
+    report::figure(&format!("A new status, at {many} {what}"), ours, base);
+
+    let (ours, base, ratio) = cells(subjects.map(Subject::bytes), size);
     let linear = f64::from(many / few);
     let (measure, goal) = (
         format!("The engine's memory, at {many} {what}"),
         format!("linear ({linear}×), within {FLAT}×"),
     );
     report::judged(&measure, ours, base, &goal, ratio <= linear * FLAT);
-
-    let status = |subject: &mut Subject| usage::busy(|| subject.engine.status());
-    let (ours, base, _) = cells(in_turn(&mut subjects, options.trials(100), status), time);
-    report::figure(&format!("A new status, at {many} {what}"), ours, base);
     Ok(())
 }

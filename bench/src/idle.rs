@@ -24,12 +24,14 @@ use crate::{
     usage,
 };
 
+const CONFIG: &str = "links: {include: ['eth*']}";
 const NODE: &str = "node";
 const EXPORTER: &str = "127.0.0.1:9100";
+const LISTEN: &str = "127.0.0.1:9464";
 const SCRAPE_EVERY: Duration = Duration::from_secs(15);
 
 fn agent_on(lab: &Lab, api: &ApiServer) -> Builder {
-    let agent = Agent::builder(lab).config("links: {include: ['eth*']}");
+    let agent = Agent::builder(lab).config(CONFIG);
     agent.kubernetes(NODE, &api.kubeconfig())
 }
 
@@ -46,13 +48,17 @@ fn exporter(lab: &Lab) -> Process {
     Process::spawn(&mut exporter, &lab.path("exporter.log"))
 }
 
-/// Asks for gzip, as Prometheus does.
 fn scrape() -> Result<()> {
-    let mut stream = TcpStream::connect(EXPORTER)?;
-    stream.write_all(b"GET /metrics HTTP/1.0\r\nAccept-Encoding: gzip\r\n\r\n")?;
+    get(EXPORTER, "/metrics")
+}
+
+/// Asks for gzip, as Prometheus does.
+fn get(address: &str, path: &str) -> Result<()> {
+    let mut stream = TcpStream::connect(address)?;
+    stream.write_all(format!("GET {path} HTTP/1.0\r\nAccept-Encoding: gzip\r\n\r\n").as_bytes())?;
     let mut reply = Vec::new();
     stream.read_to_end(&mut reply)?;
-    ensure!(reply.starts_with(b"HTTP/1.0 200"), "the scrape failed");
+    ensure!(reply.starts_with(b"HTTP/1.0 200"), "{address}{path} failed");
     Ok(())
 }
 
@@ -61,25 +67,46 @@ pub fn at_rest(options: &Options) -> Result<()> {
     let api = node(&lab)?;
     let (agent, exporter) = (agent_on(&lab, &api).start(), exporter(&lab));
     api.wait_condition(NODE, "NetworkLinkProblem", "False");
+    api.create_node("deployed");
+    let deployed = Agent::builder(&lab)
+        .config(CONFIG)
+        .args(["--listen", LISTEN]);
+    let deployed = deployed.kubernetes("deployed", &api.kubeconfig()).start();
     wait::ok("the node exporter", scrape);
     // The threads that loaded the probes end after 10 s.
     sleep(SCRAPE_EVERY);
 
-    let both = |read: &dyn Fn(u32) -> Result<f64>| -> Result<_> {
-        Ok([read(agent.pid())?, read(exporter.pid())?])
+    let all = |read: &dyn Fn(u32) -> Result<f64>| -> Result<_> {
+        Ok([
+            read(agent.pid())?,
+            read(exporter.pid())?,
+            read(deployed.pid())?,
+        ])
     };
-    let (began, before) = (Instant::now(), both(&usage::cpu)?);
-    for _ in 0..options.trials(4) {
-        scrape()?;
-        sleep(SCRAPE_EVERY);
+    let (began, before) = (Instant::now(), all(&usage::cpu)?);
+    for second in (0..options.trials(120) as u64).step_by(5) {
+        // The chart's probes, and Prometheus.
+        for (path, every) in [
+            ("/readyz", 10),
+            ("/healthz", 30),
+            ("/metrics", SCRAPE_EVERY.as_secs()),
+        ] {
+            if second % every == 0 {
+                get(LISTEN, path)?;
+            }
+        }
+        if second % SCRAPE_EVERY.as_secs() == 0 {
+            scrape()?;
+        }
+        sleep(Duration::from_secs(5));
     }
-    let (minutes, after) = (began.elapsed().as_secs_f64() / 60.0, both(&usage::cpu)?);
+    let (minutes, after) = (began.elapsed().as_secs_f64() / 60.0, all(&usage::cpu)?);
 
     let theirs = |figure| format!("{figure} (node exporter)");
-    let [ours, other] = both(&|pid| usage::memory(pid, "VmRSS"))?;
+    let [ours, other, resident] = all(&|pid| usage::memory(pid, "VmRSS"))?;
     let met = ours < 12.0 * MIB;
     report::judged("Resident", size(ours), theirs(size(other)), "12 MiB", met);
-    let [ours, other] = both(&|pid| usage::memory(pid, "RssAnon"))?;
+    let [ours, other, _] = all(&|pid| usage::memory(pid, "RssAnon"))?;
     report::figure("Of that, not file pages", size(ours), size(other));
     let maps = usage::descriptors(agent.pid())?;
     let locked = maps
@@ -90,9 +117,15 @@ pub fn at_rest(options: &Options) -> Result<()> {
         size(locked.sum::<u64>() as f64),
         "",
     );
-    let [ours, other] = [0, 1].map(|side| (after[side] - before[side]) / minutes);
+    let [ours, other, busy] = [0, 1, 2].map(|side| (after[side] - before[side]) / minutes);
     let met = ours < 0.002;
     report::judged("CPU a minute", time(ours), theirs(time(other)), "2 ms", met);
+    let cost = format!("{}, {}", size(resident), time(busy));
+    report::figure(
+        "Resident, and CPU a minute, when probed and scraped",
+        cost,
+        "",
+    );
 
     // The agent unmaps its code after the start, and this brings back what it needs for its work.
     lab.ip("link set far-eth0 down");

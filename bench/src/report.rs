@@ -24,14 +24,18 @@ pub fn heading(name: &str) {
     println!("\n## {name}\n\n| Measure | node-health | Baseline | Target |\n|---|---|---|---|");
 }
 
+pub fn row(measure: &str, ours: impl Display, baseline: impl Display, target: &str) {
+    println!("| {measure} | {ours} | {baseline} | {target} |");
+}
+
 /// A figure that has no target.
 pub fn figure(measure: &str, ours: impl Display, baseline: impl Display) {
-    println!("| {measure} | {ours} | {baseline} | |");
+    row(measure, ours, baseline, "");
 }
 
 pub fn judged(measure: &str, ours: impl Display, baseline: impl Display, goal: &str, met: bool) {
     let verdict = if met { "met" } else { "**missed**" };
-    println!("| {measure} | {ours} | {baseline} | {goal}: {verdict} |");
+    row(measure, ours, baseline, &format!("{goal}: {verdict}"));
 }
 
 /// Seconds, to three digits.

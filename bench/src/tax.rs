@@ -41,14 +41,16 @@ const MEASURES: [&str; 4] = [
 pub fn run(options: &Options) -> Result<()> {
     let lab = Lab::new();
     let (mut without, mut with, mut capturing) = (Vec::new(), Vec::new(), Vec::new());
-    for _ in 0..options.trials(30) {
-        without.push(round()?);
+    for turn in 0..options.trials(60) {
+        // Each side goes first as often, so that drift favours neither.
+        without.extend((turn % 2 == 0).then(round).transpose()?);
         let mut agent = Agent::with_config(&lab, "{}");
         agent.wait_sensor("sandbox", "active");
         with.push(round()?);
         start_capture(&lab, &agent)?;
         capturing.push(syscalls()?);
         agent.stop();
+        without.extend((turn % 2 == 1).then(round).transpose()?);
     }
     let compare = |index: usize, with: Vec<f64>| {
         let without = without.iter().map(|round| round[index]);
@@ -58,13 +60,14 @@ pub fn run(options: &Options) -> Result<()> {
         let with = time(Samples::from_iter(with).median());
         let ours = format!("{with} ({median:+.1}%; {low:+.1} to {high:+.1})");
         let without = time(Samples::from_iter(without).median());
-        (ours, format!("{without} (no agent)"), low, median)
+        (ours, format!("{without} (no agent)"), low, high)
     };
     for (index, measure) in MEASURES.iter().enumerate() {
-        let (ours, bare, low, median) = compare(index, with.iter().map(|r| r[index]).collect());
+        let (ours, bare, low, high) = compare(index, with.iter().map(|r| r[index]).collect());
         match index {
             0 | 1 => report::judged(measure, ours, bare, "none measurable", low <= 0.0),
-            _ => report::judged(measure, ours, bare, "2%", median < 2.0),
+            _ if (low..high).contains(&2.0) => report::row(measure, ours, bare, "2%: inconclusive"),
+            _ => report::judged(measure, ours, bare, "2%", high < 2.0),
         }
     }
     for (index, measure) in MEASURES[..2].iter().enumerate() {

@@ -7,11 +7,13 @@ use node_health_core::{
     engine::Engine,
     facts::{
         Fact, Observation,
+        hardware::HardwareFact,
         link::{
             LinkAddress, LinkClass, LinkDescription, LinkFact, LinkIdentity, LinkState, LinkSurvey,
         },
         sandbox::{End, Pod, Run, SandboxFact, Verb},
     },
+    inventory::pci::{DeviceKind, PciDevice},
     sensor::{Sensor, SensorState},
     time::{BootTime, Moment, Span},
 };
@@ -66,7 +68,10 @@ impl Node {
             detail: "simulated".into(),
         });
         let survey = Fact::Link(LinkFact::Survey(Arc::new(survey)));
-        [survey].into_iter().chain(active)
+        let addresses = self.links.iter().filter_map(|link| link.identity.pci);
+        let devices = addresses.map(|address| Arc::new(PciDevice::new(address, DeviceKind::Nic)));
+        let topology = Fact::Hardware(HardwareFact::Topology(devices.collect()));
+        [survey, topology].into_iter().chain(active)
     }
 
     /// An engine with the default config that has heard the greeting.

@@ -96,7 +96,7 @@ pub fn run(options: &Options) -> Result<()> {
     let minute = Duration::from_secs(options.trials(60) as u64);
     let (began, end) = (
         Timestamp::now(),
-        Instant::now() + 2 * minute + Duration::from_secs(3),
+        Instant::now() + 2 * minute + Duration::from_secs(17),
     );
     nodes[0].faulty.set(false)?;
     let mut delays = [Vec::new(), Vec::new(), Vec::new()];
@@ -107,7 +107,8 @@ pub fn run(options: &Options) -> Result<()> {
         sleep(2 * minute);
         for other in 0..OTHERS {
             for ((node, watcher), delays) in nodes.iter().zip(&watchers).zip(&mut delays) {
-                sleep(Duration::from_millis(60));
+                // All of them take two of the slow pattern's cycles.
+                sleep(Duration::from_millis(310));
                 let (cable, pulled) = (&node.others[other], Instant::now());
                 cable.set(false)?;
                 delays.push((watcher.hears(&cable.name, true)? - pulled).as_secs_f64());
@@ -132,7 +133,8 @@ pub fn run(options: &Options) -> Result<()> {
     };
     let (text, all) = count(&nodes[0], 0, 2);
     report::judged("Writes for one fault, in 2 min", text, "", "3", all <= 3);
-    let [calm, delays @ ..] = delays.map(|delays| Samples::from_iter(delays).median());
+    let [calm, delays @ ..] = delays.map(Samples::from_iter);
+    let show = |delays: &Samples| format!("{}, {}", time(delays.median()), time(delays.max()));
     for ((node, (pattern, ..)), delay) in nodes[1..].iter().zip(PATTERNS).zip(delays) {
         let measure = |part| format!("A link flaps {pattern}: {part}");
         for (index, part) in (0..).zip(["first minute", "second minute"]) {
@@ -140,11 +142,11 @@ pub fn run(options: &Options) -> Result<()> {
             report::judged(&measure(part), text, "", "6", all <= 6);
         }
         report::judged(
-            &measure("another fault reaches the Node, median"),
-            time(delay),
-            format!("{} (no flapping)", time(calm)),
+            &measure("another fault reaches the Node, median and slowest"),
+            show(&delay),
+            format!("{} (no flapping)", show(&calm)),
             "no delay, within 1.5×",
-            delay <= 1.5 * calm,
+            delay.median() <= 1.5 * calm.median(),
         );
     }
     Ok(())

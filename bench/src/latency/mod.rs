@@ -3,7 +3,6 @@
 //! The agent and its baseline each have a network namespace, so that neither wakes for the other's
 //! trials, and they take turns. The agent runs with its default thresholds.
 
-mod first;
 mod load;
 mod plot;
 mod poller;
@@ -35,6 +34,9 @@ const CONFIG: &str = "links: {include: ['eth*']}";
 /// With the one that is timed, the NICs of a GPU node. They storm in the trials under load.
 const OTHER_LINKS: usize = 8;
 
+/// By then a new agent has let go of what only its start needed.
+const REST: Duration = Duration::from_millis(2500);
+
 /// One figure beside its baseline.
 pub struct Race {
     title: &'static str,
@@ -61,41 +63,67 @@ impl Links {
 pub fn run(options: &Options) -> Result<()> {
     let lab = Lab::new();
     let links = Links::new(&lab)?;
-    let [watch, loaded_watch] = to_watch(&lab, &links, options)?;
+    let [watch, loaded_watch] = beside_relay(&lab, &links, |track| to_watch(track, options))?;
+    first_faults(&lab, &links, options)?;
     let [node, loaded_node] = to_node(&lab, &links, options)?;
     plot::draw(&options.plot, &[watch, node, loaded_watch, loaded_node])?;
     eprintln!("(the plot is in {})", options.plot.display());
     Ok(())
 }
 
-fn to_watch(lab: &Lab, links: &Links, options: &Options) -> Result<[Race; 2]> {
+/// Runs `races` between a new agent and a new relay.
+fn beside_relay<T>(
+    lab: &Lab,
+    links: &Links,
+    races: impl FnOnce(&Track<'_>) -> Result<T>,
+) -> Result<T> {
     let (bare_links, socket) =
         network::elsewhere(|| Ok((Links::new(lab)?, network::subscribe()?)))?;
-    let path = lab.path("relay.sock");
+    let path = lab.folder("relay").join("socket");
     let listener = UnixListener::bind(&path)?;
     let mut relay = helper::this_program()?;
     relay.arg("relay");
     relay.arg(bare_links.timed.index.to_string()).arg(path);
     let _relay = helper::start(relay, socket, lab.path("relay.log"))?;
     let agent = Agent::with_config(lab, CONFIG);
-    let track = Track {
+    races(&Track {
         baseline: "bare relay",
         agent: &agent,
         lanes: [
             (links, Client::watch(&agent.socket())?),
             (&bare_links, Client::bytes(listener.accept()?.0)),
         ],
-    };
+    })
+}
+
+/// The fault that matters most: the first that an agent sees, with none of its path warmed up.
+fn first_faults(lab: &Lab, links: &Links, options: &Options) -> Result<()> {
+    let mut times = [Vec::new(), Vec::new()];
+    for trial in 0..options.trials(16) {
+        beside_relay(lab, links, |track| {
+            for lane in [trial % 2, 1 - trial % 2] {
+                sleep(REST);
+                times[lane].push(track.pull(lane)?);
+            }
+            links.timed.set(true)
+        })?;
+    }
+    let [ours, bare] = times.map(Samples::from_iter);
+    let (title, baseline) = ("To a Watch client, the first fault of a run", "bare relay");
+    Race {
+        title,
+        baseline,
+        ours,
+        bare,
+    }
+    .report("median", 0.5, None);
+    Ok(())
+}
+
+fn to_watch(track: &Track<'_>, options: &Options) -> Result<[Race; 2]> {
     let quiet = track.race("To a Watch client", options.trials(1000))?;
     quiet.report("median", 0.5, Some(3.0));
     quiet.report("p99", 0.99, Some(5.0));
-    let first = first::measure(lab, options.trials(20))?.median();
-    let later = format!("{} (its later faults)", time(quiet.ours.median()));
-    report::figure(
-        "To a Watch client, an agent's first fault, median",
-        time(first),
-        later,
-    );
     let loaded = track.race_under_load("To a Watch client, under load", options.trials(500))?;
     Ok([quiet, loaded])
 }
@@ -146,6 +174,14 @@ struct Track<'a> {
 }
 
 impl Track<'_> {
+    /// The seconds until this lane's client hears of it.
+    fn pull(&self, lane: usize) -> Result<f64> {
+        let (links, client) = &self.lanes[lane];
+        let pulled = Instant::now();
+        links.timed.set(false)?;
+        Ok((client.hears(LINK, true)? - pulled).as_secs_f64())
+    }
+
     fn race(&self, title: &'static str, trials: usize) -> Result<Race> {
         let runtime = runtime()?;
         let operator =
@@ -167,10 +203,7 @@ impl Track<'_> {
             for lane in [trial % 2, 1 - trial % 2] {
                 // So that each starts from rest, and out of step with the scheduler's tick.
                 sleep(Duration::from_micros(fastrand::u64(4000..8000)));
-                let (links, client) = &self.lanes[lane];
-                let pulled = Instant::now();
-                links.timed.set(false)?;
-                times[lane].push((client.hears(LINK, true)? - pulled).as_secs_f64());
+                times[lane].push(self.pull(lane)?);
             }
             for (links, _) in &self.lanes {
                 links.timed.set(true)?;
