@@ -11,6 +11,9 @@ image:
 # The agent's config file (docs/configuration.md). Agents take up a change without a restart.
 config: {}
 
+# The way back out: with true, every agent only observes, whatever its own config or its pool's says.
+observeOnly: false
+
 # Nodes whose poolLabel has one of a pool's values get that pool's config, merged over the above.
 poolLabel: node.kubernetes.io/instance-type
 pools: {}

@@ -166,11 +166,20 @@ fn each_pool_has_its_own_config_and_no_node_is_in_two() {
 }
 
 #[test]
+fn one_switch_makes_every_pool_only_observe() {
+    let acting = json!({"values": ["a"], "config": {"observeOnly": false}});
+    let objects = Objects::render(&json!({"observeOnly": true, "pools": {"gpu": acting}}), &[]);
+    for name in ["node-health", "node-health-gpu"] {
+        assert!(objects.config(name).observe_only, "{name}");
+    }
+}
+
+#[test]
 fn a_bad_value_is_refused_by_name() {
     let own_prefix = json!({"values": ["x"], "config": {"kubernetes": {"prefix": "a"}}});
     for (values, cause) in [
         (json!({"privilged": false}), "privilged"),
-        (json!({"observeOnly": true}), "observeOnly"),
+        (json!({"observeOnly": "yes"}), "observeOnly"),
         (json!({"config": {"observeonly": true}}), "observeonly"),
         (json!({"config": {"enabled": "false"}}), "enabled"),
         (

@@ -36,7 +36,7 @@ other pool. One label decides, so no node can be in two.
 */}}
 {{- define "node-health.pools" -}}
 {{- $name := include "node-health.name" . -}}
-{{- $common := .Values.config | default dict -}}
+{{- $common := .Values.config | default dict | deepCopy -}}
 {{- $pools := dict -}}
 {{- $taken := list -}}
 {{- range $pool, $spec := .Values.pools -}}
@@ -53,5 +53,8 @@ other pool. One label decides, so no node can be in two.
   {{- $_ := set $pools $pool (dict "object" (printf "%s-%s" $name $pool) "operator" "In" "values" $spec.values "config" $config) -}}
 {{- end -}}
 {{- $_ := set $pools "default" (dict "object" $name "operator" "NotIn" "values" $taken "config" $common) -}}
+{{- range $pool := ternary $pools dict (.Values.observeOnly | default false) -}}
+  {{- $_ := set $pool.config "observeOnly" true -}}
+{{- end -}}
 {{- toJson $pools -}}
 {{- end }}
