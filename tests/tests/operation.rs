@@ -180,6 +180,12 @@ fn config_is_reloaded_however_it_is_written_and_a_bad_one_leaves_the_last_good()
     });
     assert_eq!(status.device("eth0")["health"], "healthy");
 
+    fs::write(agent.config_path(), "").unwrap();
+    let status = agent.wait_for("another warning", |status| {
+        status["warnings"].to_string().contains("emptied")
+    });
+    assert_eq!(status.device("eth0")["health"], "healthy");
+
     fs::remove_file(agent.config_path()).unwrap();
     agent.wait_log("No such file");
     fs::write(agent.config_path(), "enabled: false").unwrap();

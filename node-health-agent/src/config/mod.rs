@@ -27,13 +27,17 @@ pub const MAX_BYTES: u64 = 1024 * 1024;
 /// An editor or a shell empties the file before it writes; this much quiet means that it is done.
 const QUIET: Duration = Duration::from_millis(100);
 
-/// An emptied file is a valid config, but more likely the start of a slow write.
-const EMPTY_QUIET: Duration = Duration::from_secs(1);
+/// A file that never comes to rest is read after this long.
+const LONGEST_WRITE: Duration = Duration::from_secs(1);
 
 /// How often to look while the file cannot be watched.
 const POLL: Duration = Duration::from_secs(2);
 
 pub fn load(path: &Path) -> anyhow::Result<Config> {
+    load_after(path, &Config::default())
+}
+
+fn load_after(path: &Path, present: &Config) -> anyhow::Result<Config> {
     let read = || {
         let mut bytes = Vec::new();
         File::open(path)?
@@ -42,6 +46,11 @@ pub fn load(path: &Path) -> anyhow::Result<Config> {
         ensure!(
             bytes.len() as u64 <= MAX_BYTES,
             "it is over the limit of 1 MiB"
+        );
+        // A write that failed or is slow leaves this, and the defaults would end `observeOnly`.
+        ensure!(
+            !bytes.is_empty() || *present == Config::default(),
+            "it has been emptied; write {{}} for the defaults"
         );
         parse(&bytes)
     };
@@ -73,7 +82,6 @@ pub async fn follow(path: PathBuf, hub: Handle) {
                         break;
                     }
                 }
-                let empty = fs::metadata(&path).is_ok_and(|file| file.len() == 0);
                 let quiet = async {
                     sleep(QUIET).await;
                     while events.next().now_or_never().is_some() {
@@ -81,10 +89,7 @@ pub async fn follow(path: PathBuf, hub: Handle) {
                         sleep(QUIET).await;
                     }
                 };
-                let _ = timeout(EMPTY_QUIET, quiet).await;
-                if empty && fs::metadata(&path).is_ok_and(|file| file.len() == 0) {
-                    sleep(EMPTY_QUIET).await;
-                }
+                let _ = timeout(LONGEST_WRITE, quiet).await;
             }
             Err(error) => {
                 tracing::debug!("polling the config, which cannot be watched: {error}");
@@ -112,10 +117,11 @@ fn watch(path: &Path) -> std::io::Result<EventStream<[u8; 1024]>> {
 }
 
 async fn reload(path: &Path, hub: &Handle) {
-    match load(path) {
+    let present = Arc::clone(&hub.config().borrow());
+    match load_after(path, &present) {
         Ok(config) => {
             hub.warn("config", None).await;
-            if config != **hub.config().borrow() {
+            if config != *present {
                 tracing::info!("reloaded the config {}", path.display());
                 hub.tell(Fact::Config(Arc::new(config))).await;
             }

@@ -4,6 +4,13 @@ use anyhow::{anyhow, bail, ensure};
 use node_health_core::{config::Config, text};
 use serde_json::Value;
 
+/// For serde's own messages, which speak of Rust's types.
+const HINTS: [(&str, &str); 3] = [
+    ("expected a sequence", "; write a list here, such as [a, b]"),
+    ("expected u", "; write a plain whole number"),
+    ("socket address", "; write IP:PORT, such as 127.0.0.1:9465"),
+];
+
 pub fn parse(bytes: &[u8]) -> anyhow::Result<Config> {
     let Ok(text) = str::from_utf8(bytes) else {
         bail!("it is not UTF-8 text; save it as UTF-8")
@@ -28,10 +35,9 @@ pub fn parse(bytes: &[u8]) -> anyhow::Result<Config> {
     drop_nulls(&mut tree);
     refuse_typography(&tree)?;
     let config: Config = serde_path_to_error::deserialize(tree).map_err(|error| {
-        anyhow!(text::clean(
-            &format!("{}: {}", error.path(), error.inner()),
-            1024
-        ))
+        let problem = text::clean(&format!("{}: {}", error.path(), error.inner()), 1024);
+        let hint = HINTS.iter().find(|(words, _)| problem.contains(words));
+        anyhow!("{problem}{}", hint.map_or("", |(_, hint)| hint))
     })?;
     config.validate()?;
     Ok(config)
