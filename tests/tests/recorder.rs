@@ -288,6 +288,9 @@ fn replay_needs_no_root_and_gives_exactly_the_live_verdicts() {
     .json_lines();
     assert!(!json!(otherwise).to_string().contains("LinkFlapping"));
     assert_eq!(otherwise.last().unwrap()["mode"], "active");
+    let partial = lab.write("partial.yaml", "detectors: {LinkFlapping: {losses: 4}}");
+    let note = replay(&file, &["--config", &partial.to_string_lossy()]).stderr;
+    assert!(note.contains("the agent watched eth0"), "{note}");
     let demanding = lab.write("demanding.yaml", "links: {expected: [eth7]}");
     assert!(
         replay(&file, &["--config", &demanding.to_string_lossy()])

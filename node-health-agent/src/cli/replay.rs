@@ -1,6 +1,7 @@
 //! `node-health replay`.
 
 use std::{
+    collections::BTreeSet,
     fs::File,
     io::{self, BufReader, BufWriter, IsTerminal, Write},
     path::PathBuf,
@@ -19,6 +20,7 @@ use node_health_core::{
     text,
     time::Moment,
 };
+use smol_str::SmolStr;
 
 use super::terminal::{self, Format, GOOD, json_line, paint, stamped, verdict};
 use crate::{
@@ -134,10 +136,19 @@ impl<W: Write> Replay<W> {
         self.engine = engine;
         let at = self.engine.now();
         if let Some(config) = self.config.clone() {
+            let recorded = watched(&self.engine);
             self.engine.step(&Observation {
                 at,
                 fact: Fact::Config(config),
             });
+            let judged = watched(&self.engine);
+            let dropped: Vec<_> = recorded.difference(&judged).map(SmolStr::as_str).collect();
+            if !dropped.is_empty() {
+                eprintln!(
+                    "the agent watched {}, and this config does not: it replaces the whole of the recorded one",
+                    text::clean(&dropped.join(", "), 512)
+                );
+            }
         }
         if self.format == Format::Text {
             for alert in self.engine.status().alerts {
@@ -214,6 +225,12 @@ impl<W: Write> Replay<W> {
             None => print(&mut self.out),
         }
     }
+}
+
+fn watched(engine: &Engine) -> BTreeSet<SmolStr> {
+    let devices = engine.status().devices.into_iter();
+    let links = devices.filter(|device| device.link.is_some());
+    links.flat_map(|device| device.interfaces).collect()
 }
 
 fn describe_change(transition: &Transition) -> String {

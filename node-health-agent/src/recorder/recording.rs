@@ -91,6 +91,7 @@ struct Marks {
 
 /// What a tool has made of the file, if its first line shows that.
 fn conversion(line: &[u8]) -> Option<&'static str> {
+    let has = |text: &[u8]| line.windows(text.len()).any(|bytes| bytes == text);
     Some(match line {
         [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => "it is UTF-16; save it as UTF-8",
         [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] | [b'P', b'K', 3, 4, ..] => {
@@ -98,8 +99,9 @@ fn conversion(line: &[u8]) -> Option<&'static str> {
         }
         b"{" => "it has been pretty-printed; `jq -c .` puts each object back on one line",
         [b'[', ..] => "it is a JSON array; `jq -c '.[]'` puts each object on a line of its own",
-        _ if line.windows(3).any(|bytes| bytes == b"}\r{") => {
-            "its lines end in CR alone; save it with LF or CRLF"
+        _ if has(b"}\r{") => "its lines end in CR alone; save it with LF or CRLF",
+        _ if has(br#""failure":"#) && !has(br#""format":"#) => {
+            "it is the output of `events -o json`; make a recording with `events --record`"
         }
         _ => return None,
     })
@@ -232,6 +234,7 @@ mod tests {
             (b"{\n  \"format\": 1\n}".to_vec(), "pretty-printed"),
             (format!("[{header}]").into(), "JSON array"),
             (format!("{header}\r{TICK}\r").into(), "CR alone"),
+            (br#"{"kind":"link","failure":true}"#.to_vec(), "--record"),
             (version("2").into(), "use a newer one"),
             (version("\"1\"").into(), "expected u32"),
             (
