@@ -112,10 +112,20 @@ fn given_a_node_name_it_checks_each_permission() {
         "patch nodes/status",
         "create events",
         "node",
+        "admission",
     ] {
         assert_eq!(find(&output, "checks", name)["status"], "ok");
     }
     assert_eq!(find(&doctor("typo"), "checks", "node")["status"], "problem");
+    assert!(api.node("worker").label("node-health/network").is_null());
+    api.create_node("other");
+    let refused = node_health_tests::wait::until(
+        "the policy to apply",
+        || doctor("other"),
+        |output| output.code == 1,
+    );
+    let detail = find(&refused, "checks", "admission")["detail"].to_string();
+    assert!(detail.contains("its token is bound to"), "{detail}");
 
     api.kubectl(&["delete", "rolebinding", "node-health-events"])
         .ok();

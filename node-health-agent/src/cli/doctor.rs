@@ -41,20 +41,17 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         )),
         None => {}
     }
-    let (cluster, pod_labels) = (
-        args.cluster.cluster()?,
-        !config.sandbox.label_keys().is_empty(),
-    );
+    let cluster = args.cluster.cluster()?;
     let runtime = agent::runtime()?;
     let snapshot = runtime.block_on(async {
-        let snapshot = agent::start_alone(config, cluster.as_ref())
+        let snapshot = agent::start_alone(config.clone(), cluster.as_ref())
             .await?
             .snapshots()
             .await
             .latest();
         checks.extend(requirements::check_all());
         if let Some(cluster) = &cluster {
-            checks.extend(access::check_all(cluster, pod_labels).await);
+            checks.extend(access::check_all(cluster, &config).await);
         }
         anyhow::Ok(snapshot)
     })?;

@@ -1,9 +1,13 @@
 //! Asks the API server which of the permissions that the agent needs it has.
 
-use kube::{Api, Client};
+use kube::{
+    Api, Client,
+    api::{Patch, PatchParams},
+};
+use node_health_core::config::Config;
 use serde_json::{Value, json};
 
-use super::{Cluster, connect, create, describe, limited, node::Node};
+use super::{Cluster, cause, connect, create, describe, limited, node::Node};
 use crate::checkup::Check;
 
 const REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
@@ -20,7 +24,8 @@ const ALWAYS: [Permission; 5] = [
 ];
 const FOR_POD_LABELS: [Permission; 2] = [("list", "pods", ""), ("watch", "pods", "")];
 
-pub async fn check_all(cluster: &Cluster, pod_labels: bool) -> Vec<Check> {
+pub async fn check_all(cluster: &Cluster, config: &Config) -> Vec<Check> {
+    let pod_labels = !config.sandbox.label_keys().is_empty();
     let unreachable = |cause| {
         vec![Check::problem(
             "kubernetes",
@@ -42,17 +47,33 @@ pub async fn check_all(cluster: &Cluster, pod_labels: bool) -> Vec<Check> {
             Err(error) => return unreachable(describe(&error)),
         }
     }
-    checks.push(
-        match limited(Api::<Node>::all(client).get(&cluster.node_name)).await {
-            Ok(_) => Check::ok("node", format!("{} exists", cluster.node_name)),
-            Err(error) => Check::problem(
-                "node",
-                describe(&error),
-                "give --node-name as `kubectl get nodes` shows it",
-            ),
-        },
-    );
+    let (nodes, name) = (Api::<Node>::all(client), &cluster.node_name);
+    checks.push(match limited(nodes.get(name)).await {
+        Ok(_) => Check::ok("node", format!("{name} exists")),
+        Err(error) => Check::problem(
+            "node",
+            describe(&error),
+            "give --node-name as `kubectl get nodes` shows it",
+        ),
+    });
+    if !checks.iter().any(Check::is_problem) {
+        checks.push(rehearse(&nodes, name, config).await);
+    }
     checks
+}
+
+/// An admission policy may refuse what RBAC allows.
+async fn rehearse(nodes: &Api<Node>, name: &str, config: &Config) -> Check {
+    let label = format!("{}network", config.kubernetes.prefix());
+    let patch = Patch::Strategic(json!({"metadata": {"labels": {label: "dry-run"}}}));
+    match limited(nodes.patch_status(name, &PatchParams::default().dry_run(), &patch)).await {
+        Ok(_) => Check::ok("admission", "a dry run of a write was accepted"),
+        Err(error) => Check::problem(
+            "admission",
+            cause(&error),
+            "use the token of the agent's pod on this Node, and the chart's kubernetes.prefix",
+        ),
+    }
 }
 
 async fn review(

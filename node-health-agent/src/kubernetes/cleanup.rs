@@ -7,7 +7,7 @@ use kube::{Api, Client, ResourceExt, api::ListParams};
 use serde_json::Value;
 
 use super::{
-    Backoff, describe, limited,
+    Backoff, cause, limited,
     marks::{CLEAR, Marks, Ownership, SILENCE_UNTIL},
     node::{self, Node},
 };
@@ -90,12 +90,4 @@ where
         }
     }
     request().await
-}
-
-/// Without the advice that suits only the agent.
-fn cause(error: &kube::Error) -> String {
-    match error {
-        kube::Error::Api(status) => node_health_core::text::clean(&status.message, 512),
-        _ => describe(error),
-    }
 }

@@ -112,6 +112,14 @@ pub fn describe(error: &kube::Error) -> String {
     text::clean(&cause, 512)
 }
 
+/// Without the advice that suits only a running agent.
+fn cause(error: &kube::Error) -> String {
+    match error {
+        kube::Error::Api(status) => text::clean(&status.message, 512),
+        _ => describe(error),
+    }
+}
+
 /// Pauses between tries: they double up to a limit, and vary so that a fleet falls out of step.
 #[derive(Debug, Default)]
 struct Backoff(u32);
