@@ -35,6 +35,12 @@ fn with_no_flags_and_no_config_it_runs_and_opens_no_tcp_port() {
         (&status["alerts"], &status["mode"]),
         (&json!([]), &json!("active"))
     );
+    assert!(
+        node_health(&["status"])
+            .run()
+            .ok()
+            .contains("no link is watched")
+    );
     assert_eq!(lab.sh("ss -Htln").ok(), "");
     node_health_tests::wait::until(
         "what it watches",

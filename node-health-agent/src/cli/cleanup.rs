@@ -57,6 +57,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     }
     Ok(writeln!(
         terminal::out(),
-        "{summary}; none has anything of ours now"
+        "{summary}; none has our conditions or our marks under {} now",
+        args.prefix
     )?)
 }

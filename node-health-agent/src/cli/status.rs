@@ -53,8 +53,12 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
         .overflows
         .iter()
         .map(|(bound, count)| format!("the bound on {bound} has kept out {count}"));
+    let watches = status.devices.iter().any(|device| device.link.is_some());
+    let unwatched = (!watches && status.mode != Mode::Disabled)
+        .then(|| "no link is watched; links.include adds virtual ones".into());
     for note in mode
         .into_iter()
+        .chain(unwatched)
         .chain(silence)
         .chain(overflows)
         .chain(status.warnings.values().cloned())

@@ -3,6 +3,7 @@
 use super::Engine;
 use crate::{
     alerts::{AlertId, AlertKind},
+    config::Mode,
     detectors::link_down,
     ids::{Subject, device_id},
     inventory::link::Phase,
@@ -14,18 +15,27 @@ impl Engine {
     pub(super) fn obey(&mut self, command: &Command, step: &mut Step) -> Reply {
         step.worth_saving = true;
         match command {
-            Command::Raise(alert) => self.operator.raise(alert, self.now.wall, &mut self.board),
+            Command::Raise(alert) => {
+                let mut done = self.operator.raise(alert, self.now.wall, &mut self.board)?;
+                if let mode @ (Mode::ObserveOnly | Mode::Disabled) = self.config.mode() {
+                    done.message += &format!(", but in mode {mode} nothing that acts hears of it");
+                }
+                Ok(done)
+            }
             Command::Clear { id, target } => self.release(id, target.as_deref(), step),
             Command::Silence { until } => {
                 self.operator.commanded_silence = Some(*until);
-                let until = self
-                    .operator
-                    .annotated_silence
-                    .unwrap_or(*until)
-                    .max(*until);
-                Ok(Done::new(match until > self.now.wall {
-                    true => format!("new alerts stay warnings until {until:.0}"),
-                    false => "the node is not silenced".into(),
+                let annotated = self.operator.annotated_silence;
+                Ok(Done::new(match annotated.filter(|own| own > until) {
+                    Some(until) => format!(
+                        "new alerts stay warnings until {until:.0}, by the Node's annotation \
+                         {}silence-until; remove that to end it sooner",
+                        self.config.kubernetes.prefix()
+                    ),
+                    None if *until > self.now.wall => {
+                        format!("new alerts stay warnings until {until:.0}")
+                    }
+                    None => "the node is not silenced".into(),
                 }))
             }
         }

@@ -195,7 +195,17 @@ fn a_silence_on_the_node_ends_with_its_annotation() {
     }));
     sim.pull("eth0");
     sim.restart();
+    let until = sim.now.wall;
+    let reply = sim.command(Command::Silence { until }).unwrap();
+    assert!(reply.message.contains("node-health/silence-until"));
     assert_eq!(sim.condition(NetworkLinkProblem), False);
     sim.tell(Fact::Node(NodeView::default()));
     assert_eq!(sim.condition(NetworkLinkProblem), True);
+}
+
+#[test]
+fn raising_an_alert_under_an_off_switch_says_that_nothing_will_act() {
+    let alert = serde_json::from_value(json!({"id": "Evacuate", "severity": "critical"}));
+    let reply = node(json!({"observeOnly": true})).command(Command::Raise(alert.unwrap()));
+    assert!(reply.unwrap().message.contains("in mode observeOnly"));
 }
