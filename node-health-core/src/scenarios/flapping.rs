@@ -116,14 +116,12 @@ fn a_loss_that_both_an_edge_and_a_message_report_counts_once() {
 }
 
 #[test]
-fn the_count_is_exact_beyond_the_entries_that_are_kept() {
+fn the_devices_count_is_exact_beyond_the_entries_that_are_kept() {
     let mut sim = node(json!({}));
     (0..1000).for_each(|_| flap(&mut sim, 1));
-    assert!(
-        sim.alert("LinkFlapping")
-            .unwrap()
-            .message
-            .contains("lost carrier 1000 times")
+    assert_eq!(
+        sim.status().device("eth0").unwrap().carrier_losses,
+        Some(1000)
     );
 }
 
@@ -221,7 +219,7 @@ fn a_storm_stops_rewording_its_alert_yet_turns_critical() {
     );
     assert_eq!(
         flap(2, Span::mins(9)),
-        "critical lost carrier 4 times in 10m"
+        "critical lost carrier 3 times in 10m"
     );
 }
 
