@@ -89,9 +89,9 @@ fn an_agent_that_is_out_of_descriptors_takes_no_device_for_gone() {
     };
 
     limit(3);
-    // A uevent, of a link of our own, makes the sensor list the devices anew.
+    // The one kind of uevent of a veth that gets through makes the sensor list the devices anew.
     lab.cable("eth0");
-    lab.sh("echo change >/sys/class/net/eth0/uevent").ok();
+    lab.sh("echo offline >/sys/class/net/eth0/uevent").ok();
     agent.wait_log("listing the PCI devices failed; raise the limit on open files");
     limit(1024);
     agent.wait_sensor("topology", "active");
