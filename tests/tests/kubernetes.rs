@@ -314,6 +314,20 @@ fn each_off_switch_takes_our_marks_off_the_node_once() {
 }
 
 #[test]
+fn the_node_is_never_listed_from_a_cache_that_may_lag() {
+    let rig = Rig::new();
+    let lists = || {
+        let mut requests = rig.api.requests(&rig.account.user);
+        requests.retain(|request| request["verb"] == "list");
+        requests
+    };
+    for list in wait::until("a list in the audit log", lists, |lists| !lists.is_empty()) {
+        assert_eq!(list["objectRef"]["name"], NODE);
+        assert!(!list["requestURI"].to_string().contains("resourceVersion"));
+    }
+}
+
+#[test]
 fn a_node_that_is_made_anew_gets_its_marks_again() {
     let lab = Lab::new();
     let api = ApiServer::new(&lab);

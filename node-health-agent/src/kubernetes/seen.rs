@@ -16,10 +16,9 @@ use crate::hub::Handle;
 pub type Seen = watch::Sender<Option<Node>>;
 
 pub async fn follow(nodes: &Api<Node>, name: &str, seen: &Seen, hub: &Handle) {
-    // From the API server's cache, so that a fleet's restart does not reach etcd.
-    let config = watcher::Config::default()
-        .fields(&format!("metadata.name={name}"))
-        .any_semantic();
+    // A consistent list, which by name costs one key. A lagging cache could bring back a `clear`
+    // that was obeyed, and so clear a fault that has come since.
+    let config = watcher::Config::default().fields(&format!("metadata.name={name}"));
     let mut backoff = Backoff::default();
     loop {
         let mut events = pin!(watcher(nodes.clone(), config.clone()));
