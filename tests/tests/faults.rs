@@ -223,6 +223,11 @@ fn a_config_whose_read_blocks_holds_up_no_output() {
     cable.pull();
     // The log is on the thread that writes to the Node.
     agent.wait_log("LinkDown");
+    agent.wait_for("a warning", |status| {
+        status["warnings"]["config"]
+            .to_string()
+            .contains("has blocked")
+    });
     assert_eq!(agent.stop(), 0);
 }
 

@@ -33,6 +33,9 @@ const LONGEST_WRITE: Duration = Duration::from_secs(1);
 /// How often to look while the file cannot be watched.
 const POLL: Duration = Duration::from_secs(2);
 
+/// How long a read may take before `status` warns of it.
+const BLOCKED: Duration = Duration::from_secs(10);
+
 pub fn load(path: &Path) -> anyhow::Result<Config> {
     load_after(path, &Config::default())
 }
@@ -58,45 +61,64 @@ fn load_after(path: &Path, present: &Config) -> anyhow::Result<Config> {
 }
 
 /// Hands the hub each new valid config. After a bad one, the last good config stays.
+///
+/// It may block, so it must not run on the runtime's own thread.
 pub async fn follow(path: PathBuf, hub: Handle) {
     // A pipe, as from `--config <(...)`, would now read as empty, and so bring back the defaults.
     if fs::metadata(&path).is_ok_and(|file| !file.is_file()) {
         return;
     }
     loop {
+        let alarm = tokio::spawn(warn_if_blocked(path.clone(), hub.clone()));
         // Watched afresh each time, since a ConfigMap's update replaces the folder behind the link.
         let watch = watch(&path);
-        reload(&path, &hub).await;
-        match watch {
-            Ok(mut events) => {
-                let name = |path: &Path| path.file_name().map(ToOwned::to_owned);
-                let ours = [
-                    name(&path),
-                    fs::canonicalize(&path).ok().and_then(|real| name(&real)),
-                ];
-                // Other files in the folder, such as a log, are of no interest; links and folders are.
-                while let Some(Ok(event)) = events.next().await {
-                    let folder = path.parent().unwrap_or(Path::new(""));
-                    let swapped = |name| folder.join(name).is_dir();
-                    if ours.contains(&event.name) || event.name.is_none_or(swapped) {
-                        break;
-                    }
+        let present = Arc::clone(&hub.config().borrow());
+        let loaded = load_after(&path, &present);
+        alarm.abort();
+        let _ = alarm.await;
+        match loaded {
+            Ok(config) => {
+                hub.warn("config", None).await;
+                if config != *present {
+                    tracing::info!("reloaded the config {}", path.display());
+                    hub.tell(Fact::Config(Arc::new(config))).await;
                 }
-                let quiet = async {
-                    sleep(QUIET).await;
-                    while events.next().now_or_never().is_some() {
-                        while events.next().now_or_never().is_some() {}
-                        sleep(QUIET).await;
-                    }
-                };
-                let _ = timeout(LONGEST_WRITE, quiet).await;
             }
+            Err(error) => keep_last(&hub, format!("{error:#}")).await,
+        }
+        match watch {
+            Ok(events) => changed(&path, events).await,
             Err(error) => {
                 tracing::debug!("polling the config, which cannot be watched: {error}");
                 sleep(POLL).await;
             }
         }
     }
+}
+
+/// Returns once the file has changed and come to rest.
+async fn changed(path: &Path, mut events: EventStream<[u8; 1024]>) {
+    let name = |path: &Path| path.file_name().map(ToOwned::to_owned);
+    let ours = [
+        name(path),
+        fs::canonicalize(path).ok().and_then(|real| name(&real)),
+    ];
+    // Other files in the folder, such as a log, are of no interest; links and folders are.
+    while let Some(Ok(event)) = events.next().await {
+        let folder = path.parent().unwrap_or(Path::new(""));
+        let swapped = |name| folder.join(name).is_dir();
+        if ours.contains(&event.name) || event.name.is_none_or(swapped) {
+            break;
+        }
+    }
+    let quiet = async {
+        sleep(QUIET).await;
+        while events.next().now_or_never().is_some() {
+            while events.next().now_or_never().is_some() {}
+            sleep(QUIET).await;
+        }
+    };
+    let _ = timeout(LONGEST_WRITE, quiet).await;
 }
 
 fn watch(path: &Path) -> std::io::Result<EventStream<[u8; 1024]>> {
@@ -116,22 +138,15 @@ fn watch(path: &Path) -> std::io::Result<EventStream<[u8; 1024]>> {
     inotify.into_event_stream([0; 1024])
 }
 
-async fn reload(path: &Path, hub: &Handle) {
-    let present = Arc::clone(&hub.config().borrow());
-    match load_after(path, &present) {
-        Ok(config) => {
-            hub.warn("config", None).await;
-            if config != *present {
-                tracing::info!("reloaded the config {}", path.display());
-                hub.tell(Fact::Config(Arc::new(config))).await;
-            }
-        }
-        Err(error) => {
-            hub.warn(
-                "config",
-                Some(format!("{error:#}; the last good config stays")),
-            )
-            .await
-        }
-    }
+async fn warn_if_blocked(path: PathBuf, hub: Handle) {
+    sleep(BLOCKED).await;
+    let path = path.display();
+    let cause =
+        format!("reading the config {path} has blocked for over {BLOCKED:?}; check its mount");
+    keep_last(&hub, cause).await;
+}
+
+async fn keep_last(hub: &Handle, cause: String) {
+    let warning = format!("{cause}; the last good config stays");
+    hub.warn("config", Some(warning)).await;
 }
