@@ -69,6 +69,14 @@ fn a_config_that_could_be_misread_is_refused_with_the_cause() {
         ("enabled: maybe", "enabled: invalid type"),
         ("sandbox: {window: 600}", "sandbox.window"),
         ("sandbox: {window: 10M}", "write minutes as m"),
+        (
+            "detectors: {LinkDown: {hold: soon}}",
+            "detectors.LinkDown: hold must be",
+        ),
+        (
+            "detectors: {LinkDown: {hold: 1.5}}",
+            "detectors.LinkDown: hold must be",
+        ),
         ("links: {include: eth0}", "links.include"),
         ("links: {redundant: [eth0, eth1]}", "write a list here"),
         ("tenant: {listen: 'localhost:1'}", "write IP:PORT"),

@@ -68,10 +68,7 @@ impl Threshold {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(
-    untagged,
-    expecting = "a threshold is a whole number, or a duration such as 30s or 10m"
-)]
+#[serde(untagged)]
 pub enum Limit {
     Count(u32),
     Span(Span),

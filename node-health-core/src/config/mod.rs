@@ -8,7 +8,10 @@ pub mod tenant;
 
 use std::{collections::BTreeMap, mem, path::PathBuf};
 
-use serde::{Deserialize, Serialize};
+use serde::{
+    Deserialize, Deserializer, Serialize,
+    de::{Error, IgnoredAny},
+};
 
 use self::{
     device_plugin::DevicePluginConfig, links::LinksConfig, pcie::PcieConfig,
@@ -65,8 +68,26 @@ pub struct SensorsConfig {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DetectorConfig {
     pub enabled: Option<bool>,
-    #[serde(flatten)]
+    #[serde(flatten, deserialize_with = "thresholds")]
     pub thresholds: BTreeMap<String, Limit>,
+}
+
+/// `flatten` hides the key from an error's path, so this puts it in the message.
+fn thresholds<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, Limit>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Written {
+        Good(Limit),
+        Bad(IgnoredAny),
+    }
+    let checked = |(name, written)| match written {
+        Written::Good(limit) => Ok((name, limit)),
+        Written::Bad(_) => Err(D::Error::custom(format!(
+            "{name} must be a whole number, or a duration such as 30s or 10m"
+        ))),
+    };
+    let written = BTreeMap::<String, Written>::deserialize(from)?;
+    written.into_iter().map(checked).collect()
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
