@@ -88,6 +88,19 @@ fn it_names_the_fix_for_missing_capabilities_missing_btf_and_a_bad_config() {
 }
 
 #[test]
+fn it_names_the_links_of_a_config_that_match_nothing() {
+    let lab = Lab::new();
+    let (_up, _down) = (lab.cable("eth0"), lab.loose_cable("ib0"));
+    let config = "links: {include: ['ib*', 'ens*'], redundant: [[eth0, eht1]]}";
+    let output = node_health(&["doctor", "-o", "json", "--config"])
+        .arg(lab.write("typo.yaml", config))
+        .run();
+    assert_eq!(output.code, 0, "{}", output.stdout);
+    let check = find(&output, "checks", "links");
+    assert_eq!(check["detail"], "no watched link matches ens*, eht1");
+}
+
+#[test]
 fn given_a_node_name_it_checks_each_permission() {
     let lab = Lab::new();
     let mut api = ApiServer::new(&lab);

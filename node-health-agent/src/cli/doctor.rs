@@ -3,8 +3,9 @@
 use std::{io::Write, path::PathBuf, process::ExitCode};
 
 use node_health_core::{
-    config::Config,
-    sensor::{SensorState, SensorStatus},
+    config::{Config, links::LinkPattern},
+    sensor::{Sensor, SensorState, SensorStatus},
+    status::Status,
 };
 use serde_json::json;
 
@@ -49,6 +50,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             .snapshots()
             .await
             .latest();
+        checks.extend(unmatched_links(&config, &snapshot.status));
         checks.extend(requirements::check_all());
         if let Some(cluster) = &cluster {
             checks.extend(access::check_all(cluster, &config).await);
@@ -77,6 +79,35 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
     }
     Ok(ExitCode::from(u8::from(problems > 0)))
+}
+
+/// A typo there leaves a link unwatched, or a group short of a member, and raises no alert.
+fn unmatched_links(config: &Config, status: &Status) -> Option<Check> {
+    let mut sensors = status.sensors.iter();
+    sensors.find(|sensor| sensor.name == Sensor::Link && sensor.state.sees())?;
+    let is_matched = |pattern: &LinkPattern| {
+        let mut links = status.devices.iter().filter(|device| device.link.is_some());
+        links.any(|device| {
+            let pci = device.id.parse().ok();
+            device
+                .interfaces
+                .iter()
+                .any(|name| pattern.matches(name, pci))
+        })
+    };
+    let unmatched = config
+        .links
+        .patterns()
+        .filter(|pattern| !is_matched(pattern));
+    let names: Vec<_> = unmatched.map(ToString::to_string).collect();
+    (!names.is_empty()).then(|| {
+        let detail = format!("no watched link matches {}", names.join(", "));
+        Check::warning(
+            "links",
+            detail,
+            "compare the config's names with `ip link`, and with links.exclude",
+        )
+    })
 }
 
 fn print(
