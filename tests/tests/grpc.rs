@@ -124,7 +124,7 @@ fn amds_list_follows_the_link_and_the_off_switches() {
     agent.set_config(&format!("{config}enabled: false"));
     wait_health("healthy");
 
-    agent.set_config("");
+    agent.set_config("{}");
     wait::until("the socket to go", || socket.exists(), |exists| !exists);
 }
 
