@@ -307,7 +307,14 @@ impl World {
             }
             Command::Silence { until } => self.knowledge.silence = Some(until),
             Command::Clear { id, .. } => match id.as_str() {
-                "LinkDown" => self.knowledge.had_carrier = [false; PORTS],
+                "LinkDown" => {
+                    self.knowledge.had_carrier = [false; PORTS];
+                    // A port that the agent holds to be dark is now unused, and its flaps go too.
+                    let blind = self.sight(Sensor::Link).is_none();
+                    let ports = self.machine.ports.iter_mut();
+                    let dark = ports.filter(|port| blind || !port.kernel.carrier);
+                    dark.for_each(|port| port.plain_losses.clear());
+                }
                 "PCIeFatalError" => {
                     self.knowledge.fatal = false;
                     // An error of which the agent has yet to learn is not cleared.

@@ -60,3 +60,8 @@ fn the_off_switch_removes_marks_whose_write_got_no_reply() {
 fn a_kill_may_leave_the_loss_of_an_ifdown_unexplained() {
     World::new(2_276_058_014).run(EVENTS);
 }
+
+#[test]
+fn a_port_that_is_declared_unplugged_counts_its_flaps_anew() {
+    World::new(2_390_349_707).run(EVENTS);
+}
