@@ -184,6 +184,28 @@ fn flaps_outlast_a_restart_but_not_a_reboot() {
 }
 
 #[test]
+fn a_port_that_is_meant_to_be_unplugged_loses_its_flaps_too() {
+    let mut sim = node(json!({}));
+    flap(&mut sim, 2);
+    sim.pull("eth0");
+    assert_eq!(sim.alerts(), [ETH0_DOWN[0], WARNING[0]]);
+    sim.clear("LinkDown").unwrap();
+    assert_eq!(sim.alerts(), NONE);
+    sim.plug("eth0");
+    sim.pull("eth0");
+    assert_eq!(sim.alerts(), ETH0_DOWN);
+}
+
+#[test]
+fn an_expected_port_cannot_be_declared_unplugged() {
+    let mut sim = node(json!({"links": {"expected": ["eth0"]}}));
+    flap(&mut sim, 2);
+    sim.pull("eth0");
+    sim.clear("LinkDown").unwrap();
+    assert_eq!(sim.alerts(), [ETH0_DOWN[0], WARNING[0]]);
+}
+
+#[test]
 fn config_overrides_thresholds_and_switches_the_detector_off() {
     let mut sim = node(json!({"detectors": {"LinkFlapping": {"losses": 5, "window": "60s"}}}));
     flap(&mut sim, 4);

@@ -309,21 +309,6 @@ fn a_nic_that_does_not_come_back_from_a_reboot_keeps_its_alert() {
 }
 
 #[test]
-fn a_port_that_is_meant_to_be_unplugged_loses_its_flaps_too() {
-    let mut sim = node(json!({}));
-    for _ in 0..3 {
-        sim.plug("eth0");
-        sim.pull("eth0");
-    }
-    assert_eq!(sim.alerts().len(), 2);
-    sim.clear("LinkDown").unwrap();
-    assert_eq!(sim.alerts(), NONE);
-    sim.plug("eth0");
-    sim.pull("eth0");
-    assert_eq!(sim.alerts(), ETH0_DOWN);
-}
-
-#[test]
 fn a_cable_that_died_during_a_reboot_is_found_after_the_grace() {
     let mut sim = node(json!({}));
     sim.link("eth0").state.carrier = false;
