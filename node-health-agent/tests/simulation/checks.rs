@@ -37,7 +37,7 @@ impl World {
             .position(|port| Some(port.pci) == pci)
     }
 
-    fn is_expected(&self, number: usize) -> bool {
+    pub fn is_expected(&self, number: usize) -> bool {
         number == EXPECTED && !self.config.links.expected.is_empty()
     }
 

@@ -311,9 +311,12 @@ impl World {
                     self.knowledge.had_carrier = [false; PORTS];
                     // A port that the agent holds to be dark is now unused, and its flaps go too.
                     let blind = self.sight(Sensor::Link).is_none();
-                    let ports = self.machine.ports.iter_mut();
-                    let dark = ports.filter(|port| blind || !port.kernel.carrier);
-                    dark.for_each(|port| port.plain_losses.clear());
+                    for number in 0..PORTS {
+                        let dark = blind || !self.machine.ports[number].kernel.carrier;
+                        if dark && !self.is_expected(number) {
+                            self.machine.ports[number].plain_losses.clear();
+                        }
+                    }
                 }
                 "PCIeFatalError" => {
                     self.knowledge.fatal = false;
