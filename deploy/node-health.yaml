@@ -398,7 +398,7 @@ spec:
     - name: prefix
       expression: "'node-health/'"
     - name: conditions
-      expression: "['NetworkLinkProblem', 'PCIeProblem', 'PodSandboxProblem', 'OperatorAlert', 'RebootRecommended', 'GPUProblem']"
+      expression: "['NetworkLinkProblem', 'PCIeProblem', 'PodSandboxProblem', 'OperatorAlert', 'RebootRecommended', 'GPUProblem', 'KernelProblem', 'StorageProblem', 'MemoryProblem']"
     # The conditions that an agent of any release has added or taken over, in a list for each of its
     # entries. Those of a newer release or of a former rule are not in the list above.
     - name: written
@@ -511,7 +511,7 @@ spec:
       expression: "request.userInfo.username == 'system:serviceaccount:node-health:node-health-controller'"
   variables:
     - name: conditions
-      expression: "['NetworkLinkProblem', 'PCIeProblem', 'PodSandboxProblem', 'OperatorAlert', 'RebootRecommended', 'GPUProblem']"
+      expression: "['NetworkLinkProblem', 'PCIeProblem', 'PodSandboxProblem', 'OperatorAlert', 'RebootRecommended', 'GPUProblem', 'KernelProblem', 'StorageProblem', 'MemoryProblem']"
     # The conditions that an agent of any release has added or taken over, in a list for each of its
     # entries. Those of a newer release or of a former rule are not in the list above.
     - name: written

@@ -33,10 +33,14 @@ use crate::{
     recorder::Recorder,
     sensors,
     store::Store,
+    survival,
 };
 
 /// By this long after the first status, the sensors run and the first write to the Node is done.
 const STARTUP_TIME: Duration = Duration::from_secs(2);
+
+/// For a save that the disk blocks, for following hung tasks, and for two reads.
+const SPARE_THREADS: usize = 4;
 
 /// How long the last save may hold up the exit.
 const SHUTDOWN_LIMIT: Duration = Duration::from_secs(3);
@@ -53,6 +57,7 @@ pub struct Options {
 pub fn run(options: Options) -> Result<()> {
     end_on_panic();
     memory::tune_allocator();
+    survival::prepare();
     let file = options.config.as_deref().map(config::load_at_start);
     let config = file.unwrap_or(Ok(Some(Config::default())))?;
     let socket = Socket::bind(&options.socket).context("cannot serve (see --socket)")?;
@@ -72,6 +77,7 @@ pub fn run(options: Options) -> Result<()> {
         }
         tokio::spawn(log::run(hub.clone(), hub.notices(), options.socket.clone()));
         tokio::spawn(release_after_start(hub.clone()));
+        tokio::spawn(survival::keep_spare_threads(1));
         tokio::spawn(device_plugin::run(hub.clone()));
         http::start(options.http, &hub).await?;
         tenant::start(&hub).await
@@ -91,14 +97,15 @@ pub fn run(options: Options) -> Result<()> {
         }
         let (stop, stopped) = oneshot::channel::<()>();
         let saving = tokio::spawn(store.keep(hub.clone(), async { drop(stopped.await) }));
+        tokio::spawn(keep_spare_threads(hub.clone()));
         tokio::spawn(amd::run(hub.clone()));
         start_sensors(&hub, options.cluster.as_ref());
         tokio::select! {
             result = grpc::serve(socket, hub.clone()) => result?,
             () = stop_signal => {}
         }
-        // The tick puts the time of the stop in the last save, so the next run knows its downtime.
-        hub.send(Fact::Tick).await;
+        // By the last save, the next run knows its downtime, and that the node did not crash.
+        hub.send(Fact::Stopping).await;
         drop(stop);
         let _ = tokio::time::timeout(SHUTDOWN_LIMIT, saving).await;
         Ok(())
@@ -145,6 +152,12 @@ async fn release_after_start(hub: Handle) {
     memory::release_free();
 }
 
+/// Once the sensors hold the threads that they poll on.
+async fn keep_spare_threads(hub: Handle) {
+    hub.snapshots().await;
+    survival::keep_spare_threads(SPARE_THREADS).await;
+}
+
 /// Starts the hub on the present runtime.
 pub async fn start_hub(engine: Engine, recorder: Recorder, config: Arc<Config>) -> Result<Handle> {
     let (boot_id, machine_id) = (identity::boot_id()?, identity::machine_id());
@@ -164,6 +177,8 @@ pub fn runtime() -> Result<Runtime> {
         .enable_all()
         // Poll for I/O often, so that kernel events do not wait behind dozens of busy clients.
         .event_interval(8)
+        // A thread that has ended cannot be had again once the node is out of PIDs.
+        .thread_keep_alive(Duration::from_hours(24 * 365))
         .build()
         .context("cannot start the runtime")
 }

@@ -19,4 +19,5 @@ pub mod outputs;
 pub mod recorder;
 pub mod sensors;
 pub mod store;
+mod survival;
 mod sysfs;

@@ -7,7 +7,7 @@ use std::{
 };
 
 use node_health_api::{Severity, Target};
-use node_health_core::model::Transition;
+use node_health_core::model::{Step, Transition};
 use node_health_core::signals::{
     Fact, Observation, catalog,
     gpu::{GpuFact, GpuReading, RasCounts, Report},
@@ -24,6 +24,18 @@ const MAX_SIGNATURES: usize = 32;
 const MAX_ALERT_IDS: usize = 128;
 const OTHER: &str = "other";
 
+/// The kinds of kernel events that have no target. They start at zero, as the built-in alerts do.
+const NODE_EVENTS: [&str; 8] = [
+    "hung-task",
+    "lockup",
+    "oops",
+    "warn",
+    "node-oom-kill",
+    "cgroup-oom-kill",
+    "netdev-wait",
+    "machine-check",
+];
+
 /// In seconds, from a fast local plugin to a hung one that the container runtime kills after 4 min.
 const CNI_BUCKETS: [f64; 10] = [0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 240.0];
 /// In seconds, from a nearby API server to one that was unreachable for a minute.
@@ -39,6 +51,8 @@ pub struct Counts {
     pub pcie: BTreeMap<Target, BTreeMap<AerSeverity, u64>>,
     /// By device and signature.
     pub gpu: BTreeMap<Target, BTreeMap<Target, u64>>,
+    /// By kind and target.
+    pub kernel: BTreeMap<&'static str, BTreeMap<Target, u64>>,
     pub cni: BTreeMap<Target, Runs>,
     pub writes: u64,
     pub failed_writes: u64,
@@ -53,6 +67,9 @@ impl Default for Counts {
                 .collect(),
             pcie: BTreeMap::new(),
             gpu: BTreeMap::new(),
+            kernel: NODE_EVENTS
+                .map(|kind| (kind, [(Target::default(), 0)].into()))
+                .into(),
             cni: BTreeMap::new(),
             writes: 0,
             failed_writes: 0,
@@ -85,8 +102,17 @@ fn entry<V: Default>(map: &mut BTreeMap<Target, V>, key: Target, limit: usize) -
 
 impl Metrics {
     /// Called on the hot path, after the engine has processed the observation.
-    pub fn observe(&self, observation: &Observation, transitions: &[Transition]) {
-        for transition in transitions {
+    pub fn observe(&self, observation: &Observation, step: &Step) {
+        for (kind, target, count) in &step.counts {
+            let kinds = &mut self.lock().kernel;
+            let total = entry(
+                kinds.entry(kind).or_default(),
+                target.clone(),
+                MAX_ERRING_DEVICES,
+            );
+            *total = total.saturating_add(*count);
+        }
+        for transition in &step.transitions {
             if let Transition::Raised(alert) | Transition::Regraded(alert) = transition {
                 let raised = &mut self.lock().raised;
                 *entry(raised, alert.id.clone(), MAX_ALERT_IDS)

@@ -73,6 +73,27 @@ table! {
         npd_reason: "GpuIsUnhealthy",
         npd_healthy: "No GPU has a critical alert",
     }
+    KERNEL_PROBLEM {
+        name: "KernelProblem",
+        label: Some(("kernel", "unhealthy")),
+        hardware: false,
+        npd_reason: "KernelIsUnhealthy",
+        npd_healthy: "The kernel has no critical alert",
+    }
+    STORAGE_PROBLEM {
+        name: "StorageProblem",
+        label: Some(("storage", "unhealthy")),
+        hardware: true,
+        npd_reason: "StorageIsUnhealthy",
+        npd_healthy: "No disk or filesystem has a critical alert",
+    }
+    MEMORY_PROBLEM {
+        name: "MemoryProblem",
+        label: Some(("memory", "unhealthy")),
+        hardware: true,
+        npd_reason: "MemoryIsUnhealthy",
+        npd_healthy: "No memory or processor has a critical alert",
+    }
 }
 
 /// `None` for a site's own condition, or that of another release.

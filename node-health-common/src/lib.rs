@@ -6,5 +6,6 @@
 #![no_std]
 
 pub mod hardware;
+pub mod kernel;
 pub mod link;
 pub mod sandbox;

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only OR MIT
 /*
- * Emulates GPUs and logs as their drivers do. For throw-away QEMU guests only:
- * it falsifies the kernel log, and cannot be unloaded.
+ * Causes kernel faults on request. For throw-away QEMU guests only: it falsifies
+ * the kernel log, stalls CPUs, crashes tasks, and cannot be unloaded.
  *
  * Write one command at a time to /proc/fault:
  *   log LEVEL TEXT    a line of the kernel's own facility
@@ -10,15 +10,32 @@
  *   amd COUNT         the same with an MI300X's ids, and ras/umc_err_count
  *   ras SLOT UE CE    sets those counters
  *   drop SLOT         that GPU's config space then reads all ones
+ *   corrected DIMM COUNT, uncorrected DIMM COUNT
+ *                     errors of DIMM_A0 or DIMM_A1, through the real EDAC core
+ *   warn, oops        a WARN; a NULL pointer write, which kills the writer
+ *   lockup SECONDS    holds the CPU with preemption off
+ *   hold NAME, put    leaks a reference to that interface; gives it back
  */
 #include <linux/dmi.h>
+#include <linux/edac.h>
 #include <linux/module.h>
+#include <linux/netdevice.h>
 #include <linux/pci.h>
+#include <linux/platform_device.h>
 #include <linux/proc_fs.h>
 #include <linux/uaccess.h>
 
+/* Exported, but declared in drivers/edac/edac_mc.h, which header packages leave out. */
+struct mem_ctl_info *edac_mc_alloc(unsigned int number, unsigned int layer_count,
+				   struct edac_mc_layer *layers, unsigned int private_size);
+int edac_mc_add_mc_with_groups(struct mem_ctl_info *mci, const struct attribute_group **groups);
+void edac_mc_handle_error(enum hw_event_mc_err_type type, struct mem_ctl_info *mci, u16 count,
+			  unsigned long page, unsigned long offset, unsigned long syndrome,
+			  int top, int middle, int low, const char *message, const char *detail);
+
 #define BUS 0x3b
 #define SLOTS 32
+#define DIMMS 2
 #define CLASS_ACCELERATOR 0x1200
 
 static struct gpu {
@@ -28,6 +45,8 @@ static struct gpu {
 } gpus[SLOTS];
 static unsigned int last_slot;
 static struct pci_bus *bus;
+static struct mem_ctl_info *memory;
+static struct net_device *held;
 
 static int read_config(struct pci_bus *on, unsigned int devfn, int at, int size, u32 *value)
 {
@@ -108,6 +127,47 @@ static int add_gpus(unsigned int count, const struct pci_device_id *model, u16 c
 	return error;
 }
 
+static int add_memory_controller(void)
+{
+	struct edac_mc_layer layer = { .type = EDAC_MC_LAYER_SLOT, .size = DIMMS, .is_virt_csrow = true };
+	struct platform_device *parent = platform_device_register_simple("fault_edac", 0, NULL, 0);
+	struct dimm_info *dimm;
+
+	if (IS_ERR(parent))
+		return PTR_ERR(parent);
+	memory = edac_mc_alloc(0, 1, &layer, 0);
+	if (!memory)
+		return -ENOMEM;
+	memory->pdev = &parent->dev;
+	memory->mod_name = memory->ctl_name = memory->dev_name = "fault_edac";
+	mci_for_each_dimm(memory, dimm) {
+		dimm->nr_pages = SZ_1G >> PAGE_SHIFT;
+		dimm->grain = 64;
+		dimm->mtype = MEM_DDR4;
+		dimm->edac_mode = EDAC_SECDED;
+		snprintf(dimm->label, sizeof(dimm->label), "DIMM_A%u", dimm->idx);
+	}
+	return edac_mc_add_mc_with_groups(memory, NULL) ? -ENODEV : 0;
+}
+
+static void report_memory(enum hw_event_mc_err_type type, unsigned int dimm, unsigned int count)
+{
+	static unsigned long page = 0x1000;
+
+	while (count--)
+		edac_mc_handle_error(type, memory, 1, page++, 0, 0, dimm, -1, -1, "memory read error", "");
+}
+
+static void hog_cpu(unsigned int seconds)
+{
+	unsigned long end = jiffies + seconds * HZ;
+
+	preempt_disable();
+	while (time_before(jiffies, end))
+		cpu_relax();
+	preempt_enable();
+}
+
 static int obey(const char *line)
 {
 	unsigned int a, b, c;
@@ -132,6 +192,24 @@ static int obey(const char *line)
 		gpus[a].corrected = c;
 	} else if (sscanf(line, "drop %u", &a) == 1 && a < SLOTS) {
 		gpus[a].answers = false;
+	} else if (!strcmp(line, "warn")) {
+		WARN(1, "fault: a warning on request\n");
+	} else if (!strcmp(line, "oops")) {
+		int *volatile nowhere = NULL;
+
+		WRITE_ONCE(*nowhere, 0);
+	} else if (sscanf(line, "lockup %u", &a) == 1) {
+		hog_cpu(a);
+	} else if (sscanf(line, "corrected %u %u", &a, &b) == 2 && a < DIMMS) {
+		report_memory(HW_EVENT_ERR_CORRECTED, a, b);
+	} else if (sscanf(line, "uncorrected %u %u", &a, &b) == 2 && a < DIMMS) {
+		report_memory(HW_EVENT_ERR_UNCORRECTED, a, b);
+	} else if (!strncmp(line, "hold ", 5) && !held) {
+		held = dev_get_by_name(&init_net, line + 5);
+		return held ? 0 : -ENODEV;
+	} else if (!strcmp(line, "put") && held) {
+		dev_put(held);
+		held = NULL;
 	} else {
 		return -EINVAL;
 	}
@@ -156,12 +234,12 @@ static int __init fault_init(void)
 	if (!dmi_match(DMI_SYS_VENDOR, "QEMU"))
 		return -ENODEV;
 	/* Nothing here can be undone, so a partial failure must not free the module. */
-	if (pci_register_driver(&nvidia) || pci_register_driver(&amdgpu) ||
-	    !proc_create("fault", 0200, NULL, &ops))
+	if (add_memory_controller() || pci_register_driver(&nvidia) ||
+	    pci_register_driver(&amdgpu) || !proc_create("fault", 0200, NULL, &ops))
 		pr_err("fault: could not start\n");
 	return 0;
 }
 module_init(fault_init);
 
-MODULE_DESCRIPTION("Emulates GPUs and their faults, for throw-away guests only");
+MODULE_DESCRIPTION("Causes kernel faults on request, for throw-away guests only");
 MODULE_LICENSE("Dual MIT/GPL");

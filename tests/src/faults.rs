@@ -5,7 +5,11 @@ use std::path::PathBuf;
 use node_health_api::PciAddress;
 use serde_json::{Value, json};
 
-use crate::{Guest, Health, Status, guest::quote, tools, wait};
+use crate::{
+    Guest, Health, Status,
+    guest::{BAD_SECTOR, quote},
+    tools, wait,
+};
 
 /// An error for the `aer_inject` module: its uncorrectable and its corrected status. Whether an
 /// uncorrectable one is fatal is up to the device's severity register.
@@ -62,6 +66,57 @@ pub fn cause(guest: &Guest, command: &str) {
     guest
         .sh(&format!("echo {} >/proc/fault", quote(command)))
         .ok();
+}
+
+/// Reads a disk's bad sector, each time with one request. The guest needs `workload`.
+#[track_caller]
+pub fn read_bad_sector(guest: &Guest, disk: &str, times: u32) {
+    let script = format!(
+        "for time in $(seq {times}); do workload unreadable /dev/{disk} {BAD_SECTOR}; done"
+    );
+    guest.sh(&script).ok();
+}
+
+/// Has the kernel report a task once it has been blocked for 2 s.
+pub const REPORT_HUNG_TASKS: &str = "sysctl -qw kernel.hung_task_timeout_secs=2";
+
+/// The capabilities of the first release's systemd unit, and of its chart without `privileged`.
+pub const AS_THE_FIRST_RELEASE: &str = "setpriv --no-new-privs --bounding-set \
+    -all,+bpf,+perfmon,+net_admin,+net_broadcast,+sys_resource";
+
+/// A wrapper with which no probe can load.
+pub const WITHOUT_PROBES: &str = "setpriv --bounding-set -bpf,-perfmon,-sys_admin";
+
+/// Waits for the alert to have this severity and these words in its message, and returns it.
+#[track_caller]
+pub fn wait_fault(agent: &impl Health, severity: &str, id: &str, words: &[&str]) -> Value {
+    let find = |status: &Status| {
+        let is_it = |alert: &&Value| {
+            let message = alert["message"].as_str().unwrap_or_default();
+            alert["id"] == id
+                && alert["severity"] == severity
+                && words.iter().all(|word| message.contains(word))
+        };
+        status.list("alerts").iter().find(is_it).cloned()
+    };
+    let what = format!("{severity} {id} with {words:?}");
+    find(&agent.wait_for(&what, |now| find(now).is_some())).unwrap_or_default()
+}
+
+/// Whether any alert has ever been critical, however briefly.
+pub fn was_ever_critical(agent: &impl Health) -> bool {
+    agent.log().contains(r#""severity":"critical""#)
+}
+
+/// The total of one series of `node_health_kernel_events_total`, from an agent that listens on 9464.
+#[track_caller]
+pub fn kernel_events(guest: &Guest, kind: &str, target: &str) -> u64 {
+    let series = format!(r#"kernel_events_total{{kind="{kind}",target="{target}"}} "#);
+    let page = guest
+        .sh("wget -qO- http://127.0.0.1:9464/metrics | grep kernel_events")
+        .ok();
+    let value = page.lines().find_map(|line| line.split_once(&series));
+    value.map_or(0, |(_, value)| value.parse().expect("it is a count"))
 }
 
 /// The address of the fault module's GPU in this slot. Slots count from 1.

@@ -39,6 +39,14 @@ impl Lab {
         if Path::new("/dev/kmsg").exists() {
             mount_bind("/dev/null", "/dev/kmsg").expect("hiding the kernel log");
         }
+        // Nor must its disks or its memory.
+        mount_bind("/dev/null", "/proc/1/mountinfo").expect("hiding the host's mounts");
+        let hidden = ["block", "class/nvme", "devices/system/edac"];
+        for folder in hidden.map(|it| Path::new("/sys").join(it)) {
+            if folder.exists() {
+                mount("tmpfs", &folder, "tmpfs", MountFlags::empty(), None).expect("hiding disks");
+            }
+        }
         fs::create_dir(FOLDER).expect("making the lab's folder");
         let lab = Self {
             folders: AtomicUsize::new(1),

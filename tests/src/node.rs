@@ -26,7 +26,7 @@ pub const NAME: &str = "guest";
 /// Where the guest reaches the API server. No kube-proxy runs, so the cluster IP does not work.
 pub const API_ADDRESS: &str = "192.0.2.1";
 
-/// An image that sleeps. It is also the sandbox image.
+/// An image that sleeps, and has a shell. It is also the sandbox image.
 pub const SLEEPER: &str = "localhost/sleeper:1";
 
 /// How many pods the address pool has room for.
@@ -250,7 +250,9 @@ fn images(lab: &Lab) -> PathBuf {
         name: SLEEPER.into(),
         entrypoint: ["/usr/bin/sleep", "86400"].map(String::from).into(),
         command: Vec::new(),
-        files: [("/usr/bin/sleep".into(), tool("busybox"))].into(),
+        files: ["/usr/bin/sleep", "/usr/bin/sh"]
+            .map(|path| (path.into(), tool("busybox")))
+            .into(),
     };
     for (name, mut image) in [("sleeper", sleeper), ("agent", Image::agent(&binary()))] {
         let libraries: Vec<_> = image.files.values().flat_map(|f| libraries(f)).collect();

@@ -29,6 +29,8 @@ const INSTALLED: &[Need] = &[
     ("iptables", "iptables"),
     ("jq", "jq"),
     ("make", "make"),
+    ("mkfs.ext4", "e2fsprogs"),
+    ("mkfs.xfs", "xfsprogs"),
     ("modprobe", "kmod"),
     ("openssl", "openssl"),
     ("qemu-system-x86_64", "qemu-system-x86"),

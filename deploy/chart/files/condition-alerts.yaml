@@ -50,3 +50,27 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: GPUProblem is True on {{ $labels.instance }}.
+      - alert: NodeHealthKernelProblem
+        expr: >-
+          group by (instance, condition) (node_health_condition{condition="KernelProblem", status="true"} == 1)
+          and on (instance) node_health_mode{mode="active"} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: KernelProblem is True on {{ $labels.instance }}.
+      - alert: NodeHealthStorageProblem
+        expr: >-
+          group by (instance, condition) (node_health_condition{condition="StorageProblem", status="true"} == 1)
+          and on (instance) node_health_mode{mode="active"} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: StorageProblem is True on {{ $labels.instance }}.
+      - alert: NodeHealthMemoryProblem
+        expr: >-
+          group by (instance, condition) (node_health_condition{condition="MemoryProblem", status="true"} == 1)
+          and on (instance) node_health_mode{mode="active"} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: MemoryProblem is True on {{ $labels.instance }}.

@@ -1,2 +1,2 @@
 # Made by `cargo xtask generate`.
-expression: "['NetworkLinkProblem', 'PCIeProblem', 'PodSandboxProblem', 'OperatorAlert', 'RebootRecommended', 'GPUProblem']"
+expression: "['NetworkLinkProblem', 'PCIeProblem', 'PodSandboxProblem', 'OperatorAlert', 'RebootRecommended', 'GPUProblem', 'KernelProblem', 'StorageProblem', 'MemoryProblem']"

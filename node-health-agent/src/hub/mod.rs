@@ -185,7 +185,7 @@ impl Hub {
         if let Fact::Config(config) = &observation.fact {
             self.config.send_replace(Arc::clone(config));
         }
-        self.metrics.observe(&observation, &step.transitions);
+        self.metrics.observe(&observation, &step);
         self.recorder.rename(&step.renames);
         self.recorder.record(observation, &step.evidence_for);
         for request in step.requests {

@@ -38,6 +38,11 @@ sensors! {
     topology,
     kmsg,
     gpu,
+    kernel,
+    tasks,
+    storage,
+    nvme,
+    memory,
     metrics,
 }
 

@@ -135,6 +135,8 @@ impl World {
             "PCIeFatalError" => machine.fatal,
             "PCIeDeviceUnresponsive" => machine.gpu_silent_since.is_some(),
             "SandboxWedged" => machine.was_wedged,
+            // No simulated reboot has a shutdown.
+            "UncleanReboot" => self.boots > 0,
             // It follows a fault by up to the time for which a pod stays stuck.
             "SandboxFailing" => self.reached.contains("broken CNI"),
             _ => alert.condition == OPERATOR_ALERT.name,

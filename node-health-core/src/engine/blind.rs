@@ -1,22 +1,34 @@
 //! Why a condition cannot be `False`: something that would show its faults is not being watched.
 
 use node_health_api::{
-    Action, SensorState, SensorStatus, Severity,
-    conditions::{GPU_PROBLEM, REBOOT_RECOMMENDED},
+    Action, ConditionType, SensorState, SensorStatus, Severity,
+    conditions::{
+        GPU_PROBLEM, KERNEL_PROBLEM, MEMORY_PROBLEM, REBOOT_RECOMMENDED, STORAGE_PROBLEM,
+    },
 };
 
 use super::Engine;
 use crate::{
     model::Sensor,
     signals::{
-        catalog, kmsg,
+        catalog, kernel, kmsg, memory,
         site::{METRIC_UNREADABLE, Rule},
-        topology,
+        storage, tasks, topology,
     },
 };
 
 /// The reason and the message of a condition that is `Unknown`.
 pub type Blind = (&'static str, String);
+
+/// The sensors that a condition needs, but the node's state does not: the first release's chart and
+/// unit give no access to the log, and `check` must go on passing under them.
+const NEEDS: [(&ConditionType, &Sensor); 5] = [
+    (KERNEL_PROBLEM, kmsg::SENSOR),
+    (KERNEL_PROBLEM, kernel::SENSOR),
+    (KERNEL_PROBLEM, tasks::SENSOR),
+    (STORAGE_PROBLEM, storage::SENSOR),
+    (MEMORY_PROBLEM, memory::SENSOR),
+];
 
 /// A sensor that does not work, and that the condition needs on every node.
 pub(super) fn missing_sensor<'a>(
@@ -27,7 +39,10 @@ pub(super) fn missing_sensor<'a>(
     stopped.find(|status| {
         let failed = status.state == SensorState::Failed;
         let sensor = catalog::sensor(&status.name);
-        let needed = sensor.is_some_and(|it| (failed || it.required) && serves(it, condition));
+        let needed = sensor.is_some_and(|it| (failed || it.required) && serves(it, condition))
+            || NEEDS
+                .iter()
+                .any(|(of, it)| of.name == condition && it.name == status.name);
         // Any sensor might have found a fault that a reboot cures.
         needed || failed && condition == REBOOT_RECOMMENDED.name
     })
@@ -54,15 +69,15 @@ fn by_sensor(sensor: &SensorStatus) -> Blind {
 
 impl Engine {
     pub(super) fn blind(&self, condition: &str) -> Option<Blind> {
-        let for_gpus = || {
+        let for_log = || {
             self.stopped(kmsg::SENSOR)
-                .filter(|_| condition == GPU_PROBLEM.name && self.may_have_gpu())
+                .filter(|_| self.needs_log(condition))
         };
         let mut rules = self.config.rules.0.iter().filter(|it| {
             let asks_for_reboot = (it.severity, it.action) == (Severity::Critical, Action::Reboot);
             it.condition == condition || asks_for_reboot && condition == REBOOT_RECOMMENDED.name
         });
-        let sensor = missing_sensor(condition, self.sensors.values()).or_else(for_gpus);
+        let sensor = missing_sensor(condition, self.sensors.values()).or_else(for_log);
         sensor
             .map(by_sensor)
             .or_else(|| self.passed_bound(condition))
@@ -87,6 +102,18 @@ impl Engine {
 
     fn stopped(&self, sensor: &Sensor) -> Option<&SensorStatus> {
         self.sensors.get(sensor.name).filter(|it| !it.state.works())
+    }
+
+    /// Without its probe, a sensor of storage or memory relies on the log.
+    fn needs_log(&self, condition: &str) -> bool {
+        let lacks_probe = |sensor: &Sensor| {
+            let state = self.sensors.get(sensor.name).map(|it| it.state);
+            serves(sensor, condition) && state == Some(SensorState::Degraded)
+        };
+        condition == GPU_PROBLEM.name && self.may_have_gpu()
+            || [storage::SENSOR, memory::SENSOR]
+                .into_iter()
+                .any(lacks_probe)
     }
 
     /// The topology sensor is unsupported only on a machine with no PCI devices.

@@ -1,26 +1,31 @@
 //! Finds the alert that explains another, so that one fault gets one piece of advice.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, iter};
 
-use node_health_api::{Action, AlertId, Severity, Target};
+use node_health_api::{Action, AlertId, Severity, Target, conditions::STORAGE_PROBLEM};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     model::AlertKind,
     rules::AlertTable,
-    signals::{Config, Inventory, catalog},
+    signals::{Config, Inventory, catalog, storage},
 };
 
 /// The faults that stop a whole device, the deepest first.
-pub const ROOTS: [&str; 4] = [
+pub const ROOTS: [&str; 6] = [
     "PCIeDeviceMissing",
     "PCIeDeviceUnresponsive",
     "PCIeFatalError",
     "FirmwareFault",
+    "DiskFailing",
+    "DiskErrors",
 ];
 
-/// What follows on a NIC or a GPU that has stopped. Their own advice would blame the cable or the driver.
-const EFFECTS: [&str; 6] = [
+/// What follows on a device that has stopped. Their own advice would blame the cable or the driver.
+const EFFECTS: [&str; 9] = [
+    "DiskFailing",
+    "DiskErrors",
+    "FilesystemFailed",
     "GpuFault",
     "LinkDown",
     "LinkFlapping",
@@ -29,7 +34,7 @@ const EFFECTS: [&str; 6] = [
     "FirmwareFault",
 ];
 
-/// For each device with a critical fault of [`ROOTS`], the deepest one and its action.
+/// For each device with a fault of [`ROOTS`], the deepest one and its action.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Causes(BTreeMap<Target, (AlertId, Action)>);
 
@@ -39,7 +44,12 @@ impl Causes {
         let kinds = ROOTS.into_iter().filter_map(catalog::kind);
         for kind in kinds.filter(|kind| config.runs(kind.sensor) && config.detects(kind)) {
             for (target, _, finding) in alerts.findings(&kind.into()) {
-                if finding.severity == Severity::Critical {
+                let is_root = match kind.condition == STORAGE_PROBLEM {
+                    // A drive's fault is only a warning under a pod's volume, and still the cause.
+                    true => finding.signature.as_deref() != Some(storage::TOO_HOT),
+                    false => finding.severity == Severity::Critical,
+                };
+                if is_root {
                     let action = config.overrides(kind).1.unwrap_or(finding.action);
                     causes
                         .entry(target.clone())
@@ -60,8 +70,13 @@ impl Causes {
         if self.0.is_empty() || !EFFECTS.contains(&kind.id) {
             return None;
         }
-        let lineage = inventory.pci.lineage(target.parse().ok()?);
-        let causes = lineage.filter_map(|at| self.0.get_key_value(&Target::from(at)));
-        causes.filter(|(_, (id, _))| id != kind.id).last()
+        let lineage = target.parse().into_iter();
+        let above = lineage.flat_map(|at| inventory.pci.ancestors(at).map(Target::from));
+        let lineage = iter::once(target.clone()).chain(above);
+        let causes = lineage.filter_map(|at| self.0.get_key_value(&at));
+        let deeper = ROOTS.split(|id| *id == kind.id).next().unwrap_or_default();
+        causes
+            .filter(|(_, (id, _))| deeper.contains(&id.as_str()))
+            .last()
     }
 }

@@ -73,7 +73,9 @@ impl Grading<'_> {
             Some((at, (id, action))) => {
                 // A message says what happened, and after a semicolon what to try.
                 let what = finding.message.split("; ").next().unwrap_or_default();
-                (*action, format!("{what}; the cause is {id} on {at}"))
+                let is_worn_out = name.id == "DiskFailing" && finding.action == Action::Repair;
+                let action = if is_worn_out { finding.action } else { *action };
+                (action, format!("{what}; the cause is {id} on {at}"))
             }
             None => (finding.action, finding.message.clone()),
         };

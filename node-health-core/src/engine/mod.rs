@@ -230,6 +230,7 @@ impl Engine {
                 }
                 self.carry_out_clear(step);
             }
+            Fact::Stopping => self.inventory.boots.stop(),
             Fact::Node(node) => self.on_node(node, step),
             Fact::Command(command) => step.reply = Some(self.execute(command, step)),
             // A sensor that config has just stopped may still have a report in the queue.

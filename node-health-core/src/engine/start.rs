@@ -36,6 +36,9 @@ impl Engine {
         if moved {
             self.inventory = Default::default();
         }
+        self.inventory
+            .boots
+            .start((rebooted && !moved).then_some(self.now));
         // After a rollback, the state may name alerts, conditions and sensors of a later release.
         // Nothing here would ever update them, so they go.
         self.alerts.clear_all(|name| {

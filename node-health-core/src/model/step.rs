@@ -17,6 +17,8 @@ pub struct Step {
     pub requests: Vec<Arc<dyn Request>>,
     /// The targets for which this observation is evidence.
     pub evidence_for: Vec<Target>,
+    /// Kernel events for the metrics: each kind, its target, and how many.
+    pub counts: Vec<(&'static str, Target, u64)>,
     /// The links that are known by another subject from now on.
     pub renames: Renames,
     /// The answer, if the observation was an operator's command.

@@ -144,6 +144,13 @@ impl<C, I> Context<'_, C, I> {
         }
     }
 
+    /// Adds to the metric of kernel events. `target` is empty for the node itself.
+    pub fn count(&mut self, kind: &'static str, target: &str, events: u64) {
+        if events > 0 {
+            self.step.counts.push((kind, target.into(), events));
+        }
+    }
+
     /// Has the state file written. A change to a finding does that by itself.
     pub fn save(&mut self) {
         self.step.worth_saving = true;

@@ -33,6 +33,8 @@ macro_rules! define_fact {
             },
             /// The agent was kept from running past a deadline. Its sensors have yet to catch up.
             Paused,
+            /// The agent has been told to stop, as in an orderly shutdown of the node.
+            Stopping,
             /// Time has passed, and nothing else has happened.
             Tick,
             Config(Arc<Config>),
@@ -105,6 +107,7 @@ impl Fact {
         let agent = |text: &str| FactSummary::reading("agent", text);
         match self {
             Self::Started { .. } => agent("the agent started"),
+            Self::Stopping => agent("the agent was told to stop"),
             Self::Tick => agent("a deadline passed"),
             Self::Paused => agent("the agent was paused"),
             Self::Config(_) => agent("the config changed"),

@@ -3,7 +3,7 @@
 use node_health_api::{PciAddress, Target};
 use serde::{Deserialize, Serialize};
 
-use super::{link::Links, site::Exporters, topology::PciDevices};
+use super::{kernel::Boots, link::Links, site::Exporters, topology::PciDevices};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -11,6 +11,7 @@ pub struct Inventory {
     pub links: Links,
     pub pci: PciDevices,
     pub exporters: Exporters,
+    pub boots: Boots,
 }
 
 impl Inventory {

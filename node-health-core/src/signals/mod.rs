@@ -23,6 +23,10 @@ macro_rules! with_signals {
             topology: #[serde(rename(serialize = "hardware"))] Topology(TopologyFact), pcie: PcieConfig;
             kmsg: Kmsg(KmsgFact);
             gpu: Gpu(GpuFact), #[serde(skip_serializing_if = "is_default")] gpu: GpuConfig;
+            kernel: Kernel(KernelFact);
+            tasks: Tasks(TasksFact);
+            storage: Storage(StorageFact);
+            memory: Memory(MemoryFact);
             site: Site(SiteFact), #[serde(skip_serializing_if = "is_default")] rules: Rules;
         }
     };
@@ -65,7 +69,7 @@ mod prelude {
     pub(super) use super::{Config, Context, Detector, Fact, Inventory, detector::Pending};
     pub(super) use crate::{
         model::{AlertKind, BootTime, Finding, Renames, Span, Subject, Threshold, rename_keys},
-        rules::{Bound, Window, shortage},
+        rules::{Bound, Source, TwoSources, Window, shortage},
     };
 }
 

@@ -141,6 +141,12 @@ impl Sim {
     }
 
     pub fn reboot(&mut self) {
+        self.tell(Fact::Stopping);
+        self.reset();
+    }
+
+    /// A reboot with no shutdown before it.
+    pub fn reset(&mut self) {
         self.boots += 1;
         self.pass(Span::mins(5));
         self.now.boot = BootTime::default() + Span::secs(60);

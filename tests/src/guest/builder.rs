@@ -1,6 +1,7 @@
 //! What a guest is made of, and how it boots.
 
 use std::{
+    fs::{self, File},
     io::BufReader,
     os::unix::net::UnixListener,
     path::Path,
@@ -12,7 +13,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use super::{Guest, Kernel, initramfs::Initramfs};
-use crate::{Process, agent::binary, command, process::tool, wait};
+use crate::{Process, Run, agent::binary, command, process::tool, wait};
 
 /// Linux, and not firmware, handles PCIe errors and hotplug. On a busy host, the early check of
 /// the timer fails for no fault of the guest's.
@@ -24,6 +25,9 @@ const FASTER: &str = "norandmaps mitigations=off init_on_alloc=0 cryptomgr.notes
 
 /// With these two features Linux copies memory with `rep movsb`, which QEMU emulates byte by byte.
 const CPU: &str = "max,erms=off,fsrm=off";
+
+/// See [`Builder::disk`].
+pub const BAD_SECTOR: u64 = 700_000;
 
 pub struct Builder {
     kernel: Kernel,
@@ -123,6 +127,36 @@ impl Builder {
         ))
     }
 
+    /// A drive with this id, and the words of its `-device`. It has a filesystem, `ext4` or `xfs`,
+    /// and after that a sector that cannot be read, [`BAD_SECTOR`].
+    pub fn disk(self, id: &str, filesystem: &str, device: &str) -> Self {
+        let image = self.folder.path().join(id);
+        let file = File::create(&image).expect("making a disk's image");
+        // XFS needs 300 MiB. The file is sparse.
+        file.set_len(320 << 20).expect("sizing it");
+        let mut mkfs = command(format!("mkfs.{filesystem}"));
+        // So that the guest does not write to it in the background.
+        let eager = ["-E", "lazy_itable_init=0,lazy_journal_init=0", "-b", "4096"];
+        mkfs.args(eager.iter().filter(|_| filesystem == "ext4"));
+        mkfs.arg("-q").arg(&image).run().ok();
+        file.set_len(400 << 20).expect("sizing it");
+        let rule = format!(
+            "[inject-error]\nevent = \"read_aio\"\nerrno = \"5\"\nsector = \"{BAD_SECTOR}\"\n"
+        );
+        fs::write(self.folder.path().join("bad-sector"), rule).expect("writing blkdebug's rule");
+        // The filesystems ask for their checksum only when they are mounted.
+        self.modules(&["crc32c_generic", filesystem]).qemu(&format!(
+            "-drive if=none,id={id},format=raw,cache=unsafe,werror=report,rerror=report,\
+             file=blkdebug:bad-sector:{id} -device {device},drive={id}"
+        ))
+    }
+
+    /// A script to run at each boot, once the modules are loaded.
+    pub fn at_boot(mut self, script: &str) -> Self {
+        self.files.at_boot += &format!("{script}\n");
+        self
+    }
+
     /// MiB of memory, beyond what its files take.
     pub fn memory(mut self, mebibytes: u64) -> Self {
         self.memory = mebibytes;
@@ -176,6 +210,7 @@ impl Builder {
             monitor,
             prelude: self.prelude,
             end: Instant::now() + self.limit,
+            has_panicked: false.into(),
             _folder: self.folder,
         };
         guest.qmp("qmp_capabilities", json!({}));

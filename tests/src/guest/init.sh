@@ -28,7 +28,7 @@ mount -t tracefs tracefs /sys/kernel/tracing || true
 mount -t securityfs securityfs /sys/kernel/security || true
 mount --make-rshared /
 ip link set lo up
-. /rig/modules
+. /rig/boot
 
 exec 3<>/dev/ttyS1
 stty raw -echo 115200 <&3

@@ -13,6 +13,8 @@ pub(super) struct Initramfs {
     root: PathBuf,
     /// The commands that load modules at boot.
     insmods: String,
+    /// Those that run after them.
+    pub at_boot: String,
 }
 
 impl Initramfs {
@@ -20,6 +22,7 @@ impl Initramfs {
         let this = Self {
             root,
             insmods: String::new(),
+            at_boot: String::new(),
         };
         this.write("/init", include_str!("init.sh").as_bytes());
         this.program(&tool("busybox"), "/bin/busybox");
@@ -106,7 +109,10 @@ impl Initramfs {
 
     /// Writes the archive, and returns its size in MiB.
     pub fn pack(self, kernel: &Kernel, archive: &Path) -> u64 {
-        self.write("/rig/modules", self.insmods.as_bytes());
+        self.write(
+            "/rig/boot",
+            [&*self.insmods, &self.at_boot].concat().as_bytes(),
+        );
         if self.root.join("lib/modules").exists() {
             // So that `modprobe` works in the guest, after an `rmmod`.
             let mut depmod = command("depmod");

@@ -11,7 +11,10 @@ mod kernel;
 use std::{
     io::{BufRead, BufReader, ErrorKind, Read, Write},
     os::unix::net::UnixStream,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{
+        Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -19,9 +22,9 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{Output, Process, process::show_if_panicking};
+use crate::{Output, Process, process::show_if_panicking, wait};
 pub use agent::GuestAgent;
-pub use builder::Builder;
+pub use builder::{BAD_SECTOR, Builder};
 pub use kernel::Kernel;
 
 /// For a boot, or one script.
@@ -40,6 +43,8 @@ pub struct Guest {
     /// Goes before each script.
     prelude: String,
     end: Instant,
+    /// The test has caused a panic, so one on the console is no failure.
+    has_panicked: AtomicBool,
     _folder: TempDir,
 }
 
@@ -80,12 +85,36 @@ impl Guest {
         }
     }
 
+    /// Runs a command that only the monitor's text form has, such as `mce`.
+    #[track_caller]
+    pub fn hmp(&self, line: &str) {
+        let said = self.qmp("human-monitor-command", json!({"command-line": line}));
+        assert_eq!(said, "", "{line}");
+    }
+
     /// Resets the machine, and returns once it is up. Only the files in these folders survive.
     #[track_caller]
     pub fn reboot(&self, keep: &[&str]) {
+        self.reboot_after(keep, || {});
+    }
+
+    /// The same, after a real panic.
+    #[track_caller]
+    pub fn panic_and_reboot(&self, keep: &[&str]) {
+        self.reboot_after(keep, || {
+            self.sh("(sleep 1; echo c >/proc/sysrq-trigger) &").ok();
+            let has_ended = |console: &String| console.contains("end Kernel panic");
+            wait::until("the panic", || self.console(), has_ended);
+            self.has_panicked.store(true, Ordering::Relaxed);
+        });
+    }
+
+    #[track_caller]
+    fn reboot_after(&self, keep: &[&str], end: impl FnOnce()) {
         let folders: Vec<_> = keep.iter().map(|folder| quote(folder)).collect();
         let pack = format!("tar -cz {} | base64", folders.join(" "));
         let kept = (!keep.is_empty()).then(|| self.sh(&pack).ok());
+        end();
         self.qmp("system_reset", json!({}));
         self.wait_for_boot();
         if let Some(kept) = kept {
@@ -157,7 +186,11 @@ impl Guest {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 _ => bail!("QEMU has ended"),
             }
-            ensure!(!self.console().contains("Kernel panic"), "it panicked");
+            let is_meant = self.has_panicked.load(Ordering::Relaxed);
+            ensure!(
+                is_meant || !self.console().contains("Kernel panic"),
+                "it panicked"
+            );
             ensure!(start.elapsed() < limit, "no answer within {limit:?}");
         }
     }

@@ -16,6 +16,8 @@ use node_health_tests::{
 };
 use serde_json::{Value, json};
 
+use crate::churn;
+
 const RESOURCE: &str = "example.com/nic";
 
 /// The resource's NICs, `eth1` and `eth2`. In QEMU they are `nic0` and `nic1`.
@@ -43,10 +45,14 @@ fn the_chart_keeps_a_real_node_informed_from_install_to_uninstall() {
                 4 + index,
             ));
         }
-        guest.modules(&["e1000e", "aer_inject"]).fault_module()
+        churn::prepare(guest.modules(&["e1000e", "aer_inject"]).fault_module())
     });
-    let steps: [(&str, Step); 9] = [
+    let steps: [(&str, Step); 10] = [
         ("install", install),
+        (
+            "churn",
+            churn::pods_that_come_and_go_under_load_raise_nothing,
+        ),
         (
             "cable",
             a_pulled_cable_lowers_allocatable_and_spares_the_running_pod,

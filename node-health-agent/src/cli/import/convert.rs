@@ -10,7 +10,7 @@ use serde_json::json;
 use super::monitor::{Monitor, Problem};
 
 /// A word of a pattern, in lower case, and the alert that covers such lines.
-const BUILT_IN: [(&str, &str); 7] = [
+const BUILT_IN: [(&str, &str); 19] = [
     ("xid", "GpuFault"),
     ("fallen off the bus", "GpuFault"),
     ("rminitadapter", "GpuFault"),
@@ -18,6 +18,18 @@ const BUILT_IN: [(&str, &str); 7] = [
     ("pcie bus error", "PCIeFatalError and the other AER alerts"),
     ("aer:", "PCIeFatalError and the other AER alerts"),
     ("netdev watchdog", "TransmitHang"),
+    ("killed process", "NodeOutOfMemory"),
+    ("blocked for more than", "TaskHung"),
+    ("unregister_netdevice", "NetdevStuck"),
+    ("null pointer dereference", "KernelOops"),
+    ("divide error", "KernelOops"),
+    ("soft lockup", "KernelLockup"),
+    ("ext4-fs error", "FilesystemFailed"),
+    ("remounting filesystem read-only", "FilesystemFailed"),
+    ("shutting down filesystem", "FilesystemFailed"),
+    ("buffer i/o error", "DiskErrors"),
+    ("memory read error", "MemoryErrors"),
+    ("event severity", "MachineCheck and the alerts of memory"),
 ];
 
 const BY_SCRIPT: &str =
@@ -86,7 +98,7 @@ impl Converter {
         }
         let pattern = problem.pattern.to_lowercase();
         match BUILT_IN.iter().find(|(word, _)| pattern.contains(word)) {
-            Some((_, alert)) if is_critical => self.notes.push(format!("{name}: built in as {alert}, which tells faults from applications' errors; remove the rule once nothing reads {condition}")),
+            Some((_, alert)) if is_critical => self.notes.push(format!("{name}: built in as {alert}, which tells the node's faults from a workload's; remove the rule once nothing reads {condition}")),
             Some((_, alert)) => {
                 self.notes.push(format!("{name}: built in as {alert}, so it is left out"));
                 return Ok(None);

@@ -45,6 +45,13 @@ pub(super) fn write(counts: &Counts, status: &Status, page: &mut Page) -> fmt::R
     let help = "Errors that a GPU's driver logged or counted, those of applications included.";
     page.family("gpu_errors", help, ["device", "signature"], errors)?;
 
+    let events = counts.kernel.iter().flat_map(|(kind, totals)| {
+        let totals = totals.iter();
+        totals.map(|(target, total)| ([*kind, target.as_str()], ConstCounter::new(*total)))
+    });
+    let help = "Faults of the kernel, of storage and of memory, also those that raise no alert.";
+    page.family("kernel_events", help, ["kind", "target"], events)?;
+
     let plugins = || counts.cni.iter();
     let failures =
         plugins().map(|(name, runs)| ([name.as_str()], ConstCounter::new(runs.failures)));

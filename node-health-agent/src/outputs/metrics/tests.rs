@@ -55,7 +55,7 @@ fn observe(metrics: &Metrics, fact: Fact) {
             at: Default::default(),
             fact,
         },
-        &[],
+        &Default::default(),
     );
 }
 

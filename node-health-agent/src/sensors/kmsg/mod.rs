@@ -138,7 +138,7 @@ fn checks() -> Vec<Check> {
         Ok((_, _, detail)) => Check::ok("kmsg", detail),
         Err(why) => Check::warning(
             "kmsg",
-            format!("{why}, so GPU faults are not seen"),
+            format!("{why}, so GPU faults are not seen, nor most of the kernel's"),
             GIVE_ACCESS,
         ),
     }]

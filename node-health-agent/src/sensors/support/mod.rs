@@ -1,10 +1,13 @@
 //! What several sensors share.
 
 pub mod btf;
+pub mod errors;
 #[cfg(test)]
 pub(super) mod fixture;
 pub mod genetlink;
 mod handle;
+pub mod host;
+pub mod mounts;
 pub mod netlink;
 pub mod pci;
 mod poller;

@@ -1,6 +1,6 @@
 //! Loads an eBPF object, or says why it cannot.
 
-use std::{fs, io, os::unix::fs::MetadataExt, sync::Mutex};
+use std::{collections::BTreeSet, fs, io, os::unix::fs::MetadataExt, sync::Mutex};
 
 use anyhow::{Context, anyhow};
 use aya::{
@@ -47,6 +47,38 @@ impl Globals {
     }
 }
 
+/// One of aya's loaders serves all objects, since making one parses the kernel's BTF.
+struct Loader {
+    aya: EbpfLoader<'static>,
+    /// The loader borrows the globals' values for as long as it lives. They are a few dozen offsets.
+    values: BTreeSet<&'static u32>,
+}
+
+impl Loader {
+    fn new() -> Self {
+        let mut aya = EbpfLoader::new();
+        // Our objects have no relocations, so aya's copy of the kernel's BTF can go at once.
+        aya.btf(None);
+        let values = BTreeSet::new();
+        Self { aya, values }
+    }
+
+    fn load(&mut self, object: &[u8], globals: &Globals) -> anyhow::Result<Ebpf> {
+        for (name, value) in &globals.0 {
+            let kept = self.values.get(value).copied();
+            let kept = kept.unwrap_or_else(|| Box::leak(Box::new(*value)));
+            self.values.insert(kept);
+            self.aya.override_global(name, kept, true);
+        }
+        let loaded = self.aya.load(object);
+        // It cannot forget a global, so each goes back to what every object starts with.
+        for (name, _) in &globals.0 {
+            self.aya.override_global(name, &0u32, false);
+        }
+        Ok(loaded?)
+    }
+}
+
 /// Loads an object off the hot path: `prepare` sets its globals, and `attach` starts its programs.
 /// Dropping the result detaches them. An error names the cause and the fix where we can tell them.
 pub async fn load<T: Send + 'static>(
@@ -54,10 +86,10 @@ pub async fn load<T: Send + 'static>(
     prepare: impl FnOnce(&mut Globals) -> anyhow::Result<()> + Send + 'static,
     attach: impl FnOnce(&mut Ebpf) -> anyhow::Result<T> + Send + 'static,
 ) -> anyhow::Result<(Ebpf, T)> {
-    /// Each load parses the kernel's BTF, which takes tens of MiB for a moment.
-    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    /// Also makes loads take turns, since each may hold a copy of the kernel's BTF.
+    static LOADER: Mutex<Option<Loader>> = Mutex::new(None);
 
-    let load = move || {
+    let load = move |loader: &mut Loader| {
         // Before Linux 5.11, maps count against this limit. If it cannot rise, `explain` says so.
         let unlimited = Rlimit {
             current: None,
@@ -66,19 +98,12 @@ pub async fn load<T: Send + 'static>(
         let _ = setrlimit(Resource::Memlock, unlimited);
         let mut globals = Globals::default();
         prepare(&mut globals)?;
-        let mut loader = EbpfLoader::new();
-        // Our objects have no relocations, so aya's copy of the kernel's BTF can go at once.
-        loader.btf(None);
-        for (name, value) in &globals.0 {
-            loader.override_global(name, value, true);
-        }
-        let mut ebpf = loader.load(object)?;
-        drop(loader);
+        let mut ebpf = loader.load(object, &globals)?;
         attach(&mut ebpf).map(|attached| (ebpf, attached))
     };
     let guarded = move || {
-        let _guard = lock(&ONE_AT_A_TIME);
-        let result = load().map_err(explain);
+        let mut loader = lock(&LOADER);
+        let result = load(loader.get_or_insert_with(Loader::new)).map_err(explain);
         crate::memory::release_free();
         result
     };

@@ -9,8 +9,9 @@ use super::SENSOR;
 use crate::{
     model::{BootTime, FactSummary, SignalFact, Span},
     signals::{
-        Config, gpu, pcie,
+        Config, Fact, gpu, kernel, memory, pcie,
         site::{Hit, Rules},
+        storage, tasks,
     },
 };
 
@@ -56,6 +57,19 @@ impl LogLine {
         now.minus(self.age.unwrap_or_default())
     }
 
+    /// How many lines it stands for.
+    pub fn count(&self) -> u64 {
+        self.repeats.saturating_add(1)
+    }
+
+    /// The line of this fact, with what `parse` makes of it.
+    pub fn parsed<T>(fact: &Fact, parse: fn(&str) -> Option<T>) -> Option<(&Self, T)> {
+        match fact {
+            Fact::Kmsg(KmsgFact::Line(line)) => Some((line, parse(&line.text)?)),
+            _ => None,
+        }
+    }
+
     /// The same line, as the sensor would have sent it under these rules.
     pub fn under(&self, rules: &Rules) -> Self {
         let hits = rules.hits(&self.text);
@@ -71,6 +85,10 @@ impl LogLine {
 pub struct Meaning {
     pub gpu: Option<gpu::Report>,
     fatal_aer: Option<PciAddress>,
+    kernel: Option<kernel::Report>,
+    hung: Option<tasks::HungTask>,
+    storage: Option<storage::Report>,
+    memory: Option<memory::Report>,
     pub hits: Vec<Hit>,
 }
 
@@ -80,6 +98,10 @@ impl Meaning {
         let meaning = Self {
             gpu: gpu::Report::parse(text),
             fatal_aer: pcie::fatal_error_in_log(text),
+            kernel: kernel::Report::parse(text),
+            hung: tasks::HungTask::in_log(text),
+            storage: storage::Report::parse(text),
+            memory: memory::Report::parse(text),
             hits: config.rules.hits(text),
         };
         (meaning != Self::default()).then_some(meaning)
@@ -107,13 +129,17 @@ impl SignalFact for KmsgFact {
         if let Some(age) = line.age {
             let _ = write!(text, " (logged {} earlier)", age.rounded());
         }
-        let failure = !line.hits.is_empty() || report.as_ref().is_none_or(gpu::Report::is_failure);
+        let storage = storage::Report::parse(&line.text);
+        let failure = !line.hits.is_empty()
+            || report.as_ref().is_none_or(gpu::Report::is_failure)
+                && storage.as_ref().is_none_or(storage::Report::is_failure);
         let address = report.and_then(|it| it.address);
         let address = address.or_else(|| pcie::fatal_error_in_log(&line.text));
         let mut named = line.hits.iter().map(|hit| hit.target.clone());
         FactSummary {
             device: address
                 .map(Target::from)
+                .or(storage.map(|it| it.device))
                 .or(named.find(|it| !it.is_empty())),
             ..FactSummary::event(SENSOR, failure, text)
         }

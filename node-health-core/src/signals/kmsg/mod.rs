@@ -1,16 +1,16 @@
-//! The kernel log. It has no detector of its own: those of GPUs, AER and site rules read its lines.
+//! The kernel log. It has no detector of its own: those of other signals read its lines.
 
 mod facts;
 
-use node_health_api::conditions::GPU_PROBLEM;
+use node_health_api::conditions::{GPU_PROBLEM, KERNEL_PROBLEM, MEMORY_PROBLEM, STORAGE_PROBLEM};
 
 pub use self::facts::*;
 use crate::model::Sensor;
 
-/// A node with a GPU requires it, and so does a rule for the kernel log. The engine knows of both.
+/// `KernelProblem` requires it, and so do a GPU and a rule for the kernel log. See `engine/blind.rs`.
 pub const SENSOR: &Sensor = &Sensor {
     name: "kmsg",
-    conditions: &[GPU_PROBLEM],
+    conditions: &[GPU_PROBLEM, KERNEL_PROBLEM, STORAGE_PROBLEM, MEMORY_PROBLEM],
     required: false,
 };
 

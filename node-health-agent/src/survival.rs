@@ -1,0 +1,61 @@
+//! Keeps the agent running through the faults that it reports: a dead disk, no memory, and no PIDs.
+
+use std::{fs, io, thread, time::Duration};
+
+use rustix::process::{Resource, Rlimit, setrlimit};
+use tokio::task::JoinSet;
+
+/// As the kubelet gives to a pod that is critical for the node.
+const OOM_SCORE: i32 = -997;
+
+/// Each step is left out without the right to it. The agent then still works on a healthy node.
+pub fn prepare() {
+    const PATH: &str = "/proc/self/oom_score_adj";
+    if crate::sysfs::try_read(PATH) > Some(OOM_SCORE) {
+        let _ = fs::write(PATH, OOM_SCORE.to_string());
+    }
+    if let Err(error) = lock_program() {
+        tracing::warn!(
+            "cannot lock the program in memory ({error}), so the agent may fail with its disk; \
+             grant CAP_SYS_RESOURCE or CAP_IPC_LOCK"
+        );
+    }
+}
+
+/// The kernel would otherwise drop unused pages of the program, such as the code that reports a
+/// fault, and need the disk to get them back. The heap is left alone: it is not backed by that.
+fn lock_program() -> io::Result<()> {
+    let unlimited = Rlimit {
+        current: None,
+        maximum: None,
+    };
+    let _ = setrlimit(Resource::Memlock, unlimited);
+    let maps = String::from_utf8_lossy(&fs::read("/proc/self/maps")?).into_owned();
+    for (start, end) in maps.lines().filter_map(mapped_file) {
+        // SAFETY: `mlock` changes no memory, and fails for a range that is not mapped.
+        if unsafe { libc::mlock(start as *const libc::c_void, end - start) } != 0 {
+            return Err(io::Error::last_os_error());
+        }
+    }
+    Ok(())
+}
+
+/// From `START-END r-xp OFFSET DEVICE INODE /PATH`.
+fn mapped_file(line: &str) -> Option<(usize, usize)> {
+    let (range, rest) = line.split_once(" r")?;
+    let (start, end) = range.split_once('-').filter(|_| rest.contains(" /"))?;
+    usize::from_str_radix(start, 16)
+        .ok()
+        .zip(usize::from_str_radix(end, 16).ok())
+}
+
+/// Leaves the present runtime's pool with this many idle threads, which it keeps. With no PID to be
+/// had, a read would otherwise wait for a thread that sleeps between its polls.
+pub async fn keep_spare_threads(count: usize) {
+    let mut threads = JoinSet::new();
+    for _ in 0..count {
+        // Each is still busy when the next is asked for.
+        threads.spawn_blocking(|| thread::sleep(Duration::from_millis(100)));
+    }
+    threads.join_all().await;
+}

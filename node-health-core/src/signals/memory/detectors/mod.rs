@@ -1,0 +1,5 @@
+//! The detector of memory and processors.
+
+crate::signals::detector::detectors! {
+    hardware_errors: HardwareErrors,
+}

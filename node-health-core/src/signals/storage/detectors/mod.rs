@@ -1,0 +1,5 @@
+//! The detector of disks and filesystems.
+
+crate::signals::detector::detectors! {
+    storage: Storage,
+}
