@@ -2,14 +2,17 @@
 
 use node_health_tests::{
     Guest, GuestAgent, Health, Kernel,
-    faults::{AerError, kernel_events, read_bad_sector, wait_fault},
+    faults::{kernel_events, read_bad_sector, wait_fault},
     wait,
 };
 use serde_json::{Value, json};
 
 use crate::guest_kernel::{LISTEN, assert_replays, node, record};
 
-const CONFIG: &str = "sensors: {disabled: [carrier, transmit, sandbox]}";
+const CONFIG: &str = "
+sensors: {disabled: [carrier, transmit, sandbox, pcie]}
+detectors: {PCIeDeviceUnresponsive: {confirm: 1s}}
+";
 
 const PORT: &str = "0000:00:11.0";
 const DRIVE: &str = "0000:01:00.0";
@@ -28,7 +31,7 @@ fn disks_fail_on_the_newest_kernel() {
 fn disks_fail(kernel: &Kernel) {
     // A drive that may share its namespace gets NVMe's multipath, with its hidden disks.
     let guest = node(kernel)
-        .modules(&["nvme", "aer_inject"])
+        .modules(&["nvme"])
         .qemu(
             "-device pcie-root-port,id=port1,chassis=1,addr=0x11 -device nvme-subsys,id=subsystem",
         )
@@ -160,7 +163,7 @@ fn a_failing_drive_is_one_fault(guest: &Guest, agent: &GuestAgent) {
     guest.hmp("drive_del runtime");
     guest
         .sh(&format!(
-            "workload write {RUNTIME}/a; dmesg | grep 'XFS.*hut.* down'"
+            "touch {RUNTIME}; sync; dmesg | grep 'XFS.*hut.* down'"
         ))
         .ok();
     wait_fault(
@@ -172,18 +175,26 @@ fn a_failing_drive_is_one_fault(guest: &Guest, agent: &GuestAgent) {
     wait_for_cause("DiskErrors", &["FilesystemFailed"]);
 
     // With its port's memory window closed, the drive cannot come back from a reset.
-    let set_command =
-        |bits| format!(r"printf '\{bits}' | dd of=/sys/bus/pci/devices/{PORT}/config bs=1 seek=4");
+    let set_port = |offset: u8, value: u8| {
+        let config = format!("/sys/bus/pci/devices/{PORT}/config");
+        guest
+            .sh(&format!(
+                r"printf '\{value:o}' | dd of={config} bs=1 seek={offset}"
+            ))
+            .ok();
+    };
+    let (command, secondary_bus) = (0x04, 0x19);
+    set_port(command, 4);
     guest
-        .sh(&format!(
-            "{}; echo 1 >/sys/class/nvme/nvme0/reset_controller || true",
-            set_command(4)
-        ))
+        .sh("echo 1 >/sys/class/nvme/nvme0/reset_controller || true")
         .ok();
     wait_fault(agent, "critical", "DiskFailing", &["NVME-7"]);
     wait_for_cause("DiskFailing", &["FilesystemFailed"]);
 
-    guest.sh(&set_command(7)).ok();
-    AerError::MALFORMED_TLP.inject(guest, DRIVE);
-    wait_for_cause("PCIeFatalError", &["DiskFailing", "FilesystemFailed"]);
+    // Its config space then reads all ones.
+    set_port(secondary_bus, 9);
+    wait_for_cause(
+        "PCIeDeviceUnresponsive",
+        &["DiskFailing", "FilesystemFailed"],
+    );
 }

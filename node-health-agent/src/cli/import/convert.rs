@@ -32,6 +32,18 @@ const BUILT_IN: [(&str, &str); 19] = [
     ("event severity", "MachineCheck and the alerts of memory"),
 ];
 
+/// The reasons of stock checks that do not read the kernel log, and the alert that covers each.
+const BUILT_IN_CHECKS: [(&str, &str); 8] = [
+    ("FrequentKubeletRestart", "ServiceRestarting"),
+    ("FrequentContainerdRestart", "ServiceRestarting"),
+    ("FrequentDockerRestart", "ServiceRestarting"),
+    ("ConntrackFull", "KernelTableFull"),
+    ("NTPIsDown", "ClockUnsynchronized"),
+    ("UnregisterNetDevice", "NetdevStuck"),
+    ("KernelOops", "KernelOops"),
+    ("VMcore", "UncleanReboot"),
+];
+
 const BY_SCRIPT: &str =
     "run it from a timer, and have it call `node-health alert raise ID --for 10m`";
 
@@ -62,7 +74,13 @@ impl Converter {
             match self.convert(monitor, problem, &name) {
                 Ok(Some(rule)) => self.drafts.push((name, rule)),
                 Ok(None) => {}
-                Err(why) => self.notes.push(format!("{name}: cannot convert {why}")),
+                Err(why) => {
+                    let check = BUILT_IN_CHECKS.iter().find(|it| it.0 == problem.reason);
+                    self.notes.push(match check.filter(|_| !monitor.reads_kernel_log()) {
+                        Some((_, alert)) => format!("{name}: much the same is built in as {alert}. Else, cannot convert {why}"),
+                        None => format!("{name}: cannot convert {why}"),
+                    });
+                }
             }
         }
     }

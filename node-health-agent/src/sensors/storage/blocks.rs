@@ -5,6 +5,9 @@ use std::{
     fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    sync::mpsc,
+    thread,
+    time::Duration,
 };
 
 use node_health_api::text;
@@ -26,7 +29,7 @@ pub fn instance(path: &Path) -> Option<u64> {
     sysfs::found(path, fs::symlink_metadata(path)).map(|it| it.ino())
 }
 
-/// `known` spares the reads of what never changes. virtio asks the disk itself for its serial number.
+/// `known` spares the reads of what never changes.
 pub fn disks(sys: &Path, known: &Disks) -> Disks {
     let (names, mut disks) = (
         sysfs::list(sys.join("block")).unwrap_or_default(),
@@ -79,11 +82,38 @@ fn serial(folder: &Path) -> Option<SmolStr> {
             fs::read(folder.join("device/vpd_pg80")).ok()?.get(4..)?,
         ))
     };
-    let serial = read("serial")
+    let serial = of_virtio(folder)
         .or_else(|| read("device/serial"))
         .or_else(of_scsi);
     let serial = serial.or_else(|| read("device/wwid")).unwrap_or_default();
     Some(text::clean(serial.trim(), 64).into())
+}
+
+/// virtio asks the disk itself. One that hangs keeps this thread, and must not keep the sensor.
+fn of_virtio(folder: &Path) -> Option<String> {
+    let (path, (sender, answer)) = (
+        Some(folder.join("serial")).filter(|it| it.exists())?,
+        mpsc::channel(),
+    );
+    thread::Builder::new()
+        .spawn(move || sender.send(sysfs::try_read::<String>(path)))
+        .ok()?;
+    answer
+        .recv_timeout(Duration::from_millis(500))
+        .ok()?
+        .filter(|it| !it.is_empty())
+}
+
+/// The kernel's name of a device under `/dev`, such as `dm-0` for `mapper/root`.
+pub fn name_of(sys: &Path, device: &str) -> Option<String> {
+    let Some(map) = device.strip_prefix("mapper/") else {
+        return Some(device.into());
+    };
+    let is_it = |name: &String| {
+        sysfs::try_read::<String>(sys.join("block").join(name).join("dm/name"))
+            .is_some_and(|it| it == map)
+    };
+    sysfs::list(sys.join("block"))?.into_iter().find(is_it)
 }
 
 /// The disks that a block device rests on, or the device itself if it is one.

@@ -81,7 +81,8 @@ impl Reader {
     fn name(&self, mount: &Mount) -> Option<SmolStr> {
         let source = mount.source.strip_prefix("/dev/");
         if mount.device.starts_with("0:") {
-            return source.filter(|_| mount.kind == "btrfs").map(Into::into);
+            let source = source.filter(|_| mount.kind == "btrfs")?;
+            return blocks::name_of(&self.sys, source).map(Into::into);
         }
         let name = sysfs::link_name(self.sys.join("dev/block").join(&*mount.device));
         let known = || self.names.get(&mount.device).cloned();

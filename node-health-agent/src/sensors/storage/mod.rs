@@ -52,8 +52,7 @@ const MOUNT_PACE: Duration = Duration::from_secs(2);
 const REQUEST_PACE: Duration = Duration::from_millis(100);
 
 async fn run(handle: &SensorHandle) -> Stopped {
-    // PID 1's mounts would be those of the agent's own container.
-    if std::process::id() == 1 {
+    if !host::has_nodes_init() {
         return Err(SensorError::Unsupported(host::NEEDS_PIDS.into()));
     }
     let mut uevents = Uevents::open(&["block"]);

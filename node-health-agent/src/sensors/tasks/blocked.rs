@@ -11,8 +11,10 @@ use node_health_core::signals::tasks::Blocked;
 use super::services::{self, field, read};
 use crate::sensors::support::mounts::{self, Mount};
 
-/// The starts of the kernel's functions that wait for a server or for a FUSE program.
-const REMOTE_FUNCTIONS: [&str; 14] = [
+/// The starts of the kernel's functions that wait for a server, for a FUSE program, or for all that
+/// a container has written.
+const REMOTE_FUNCTIONS: [&str; 15] = [
+    "ovl_sync_fs",
     "fuse_",
     "__fuse_",
     "request_wait_answer",
@@ -44,6 +46,22 @@ const FOLDER_FUNCTIONS: [&str; 13] = [
     "vfs_rmdir",
     "lock_mount",
     "do_lock_mount",
+];
+
+/// The services that are or contain the kubelet.
+const KUBELETS: [&str; 4] = ["kubelet", "k3s-server", "k3s-agent", "kubelite"];
+
+/// The starts of the functions that wait for a local disk, or for its filesystem to be thawed.
+const DISK_FUNCTIONS: [&str; 9] = [
+    "ext4_",
+    "__ext4_",
+    "jbd2_",
+    "xfs_",
+    "xlog_",
+    "folio_wait",
+    "wait_on_",
+    "__wait_on_buffer",
+    "percpu_rwsem_wait",
 ];
 
 #[derive(Default)]
@@ -93,7 +111,12 @@ fn blocked(pid: u32, status: &str, known: Option<Blocked>) -> Option<Blocked> {
         let frames = stack.lines().filter_map(|it| it.split([' ', '+']).nth(1));
         let frames: Vec<_> = frames.chain(blocked.function.as_deref()).collect();
         let mount = mount_in_use(pid, &mounts);
-        blocked.on_volume = is_on_volume(&frames, mount, &mounts);
+        let is_kubelet = blocked
+            .service
+            .as_deref()
+            .is_some_and(|it| KUBELETS.contains(&it));
+        blocked.on_volume = is_on_volume(&frames, mount, &mounts)
+            || is_kubelet && mount.is_none() && may_be_on_block_volume(&frames, &mounts);
         blocked.mount = mount.map(|it| text::clean(&it.point.to_string_lossy(), 160).into());
     }
     Some(blocked)
@@ -115,6 +138,21 @@ fn is_on_volume(frames: &[&str], mount: Option<&Mount>, mounts: &[Mount]) -> boo
             // The agent may not see the task's stack.
             None => remote.any(Mount::is_of_pod),
         }
+}
+
+/// Most of that work goes by path, so the thread's system call does not show on which mount it is.
+fn may_be_on_block_volume(frames: &[&str], mounts: &[Mount]) -> bool {
+    let is_of_disk = |function: &&str| {
+        FOLDER_FUNCTIONS.contains(function)
+            || DISK_FUNCTIONS.iter().any(|it| function.starts_with(it))
+    };
+    let of_node: BTreeSet<_> = mounts
+        .iter()
+        .filter(|it| !it.is_of_pod())
+        .map(|it| &it.device)
+        .collect();
+    let is_volume = |it: &Mount| !it.device.starts_with("0:") && !of_node.contains(&it.device);
+    (frames.is_empty() || frames.iter().any(is_of_disk)) && mounts.iter().any(is_volume)
 }
 
 /// The mount of the file that is the first argument of the thread's system call, if it is one.
@@ -160,5 +198,21 @@ mod tests {
             &remote
         ));
         assert!(is_on_volume(&["folio_wait_bit"], Some(&remote[0]), &remote));
+    }
+
+    #[test]
+    fn a_wait_for_a_disk_may_be_a_volumes_only_if_one_is_on_a_disk_of_its_own() {
+        let mounts = [
+            ("8:1", "/"),
+            ("8:1", "/k/pods/1/volume-subpaths/a"),
+            ("8:16", "/k/pods/1/volumes/kubernetes.io~csi/a"),
+        ];
+        let mounts = mounts.map(|(device, point)| {
+            mounts::parse(&format!("1 0 {device} / {point} rw - ext4 x rw")).unwrap()
+        });
+        let frames = ["do_get_write_access", "jbd2_journal_get_write_access"];
+        assert!(may_be_on_block_volume(&frames, &mounts) && may_be_on_block_volume(&[], &mounts));
+        assert!(!may_be_on_block_volume(&frames, &mounts[..2]));
+        assert!(!may_be_on_block_volume(&["cgroup_kn_lock_live"], &mounts));
     }
 }

@@ -253,11 +253,33 @@ fn a_table_warns_over_its_threshold_and_only_a_lasting_overflow_is_critical() {
     sim.assert_one("warning", id, "conntrack");
     assert_eq!(sim.condition(KERNEL_PROBLEM), ConditionStatus::Unknown);
     sim.restart();
-    sim.wait(Span::secs(5));
+    conntrack(&mut sim, 100, 600);
     sim.assert_one("critical", id, "conntrack");
     assert!(sim.clear(id).unwrap().still_present);
     sim.reboot();
     sim.assert_none();
+}
+
+#[test]
+fn neither_bursts_nor_a_time_without_readings_are_a_lasting_overflow() {
+    let mut sim = Sim::default();
+    for total in 0..20 {
+        conntrack(&mut sim, 100, total);
+        sim.wait(Span::secs(25));
+        conntrack(&mut sim, 0, total);
+        sim.wait(Span::secs(25));
+    }
+    conntrack(&mut sim, 100, 19);
+    sim.pass(Span::mins(10));
+    sim.start();
+    conntrack(&mut sim, 0, 19);
+    catalog::sensors().for_each(|it| sim.sensor(it, SensorState::Active));
+    sim.assert_none();
+    assert!(
+        !sim.transitions
+            .iter()
+            .any(|it| matches!(it, Transition::Regraded(_)))
+    );
 }
 
 #[test]

@@ -66,26 +66,24 @@ impl Layout {
         }
     }
 
-    pub fn disks_of<'a>(&'a self, target: &'a Target) -> impl Iterator<Item = &'a SmolStr> {
-        self.disks
-            .keys()
-            .filter(|name| self.target_of_disk(name) == *target)
+    /// A disk of this PCI function, a system one if it has any. A cloud's volumes may share a controller.
+    pub fn first_disk_at(&self, address: PciAddress) -> Option<&SmolStr> {
+        let own = self
+            .disks
+            .iter()
+            .filter(|(_, it)| it.address == Some(address));
+        own.map(|(name, _)| name)
+            .min_by_key(|name| !self.is_system(name))
     }
 
-    pub fn filesystems_on<'a>(
-        &'a self,
-        target: &'a Target,
-    ) -> impl Iterator<Item = &'a Filesystem> {
-        let is_on = |it: &&Filesystem| {
-            it.disks
-                .iter()
-                .any(|disk| self.target_of_disk(disk) == *target)
-        };
-        self.filesystems.values().filter(is_on)
+    fn filesystems_on<'a>(&'a self, disk: &'a SmolStr) -> impl Iterator<Item = &'a Filesystem> {
+        self.filesystems
+            .values()
+            .filter(|it| it.disks.contains(disk))
     }
 
-    pub fn is_system(&self, target: &Target) -> bool {
-        self.filesystems_on(target).any(|it| it.is_system)
+    pub fn is_system(&self, disk: &SmolStr) -> bool {
+        self.filesystems_on(disk).any(|it| it.is_system)
     }
 
     /// Such as `nvme0n1 (serial S1)`.
@@ -96,26 +94,21 @@ impl Layout {
         }
     }
 
-    /// Such as `the disk nvme0n1 (serial S1), which holds / and /data,`. `None` if it has no disk.
-    pub fn title(&self, target: &Target) -> Option<String> {
+    /// Such as `the disk nvme0n1 (serial S1), which holds / and /data,`.
+    pub fn title(&self, disk: &SmolStr) -> String {
         const MAX_MOUNTS: usize = 4;
-        let disk = self.name_with_serial(self.disks_of(target).next()?);
-        let mut filesystems: Vec<_> = self.filesystems_on(target).collect();
+        let mut filesystems: Vec<_> = self.filesystems_on(disk).collect();
         filesystems.sort_by_key(|it| !it.is_system);
         let mounts = filesystems
             .iter()
             .flat_map(|it| &it.mounts)
             .take(MAX_MOUNTS);
-        Some(
-            match mounts
-                .map(SmolStr::as_str)
-                .collect::<Vec<_>>()
-                .join(" and ")
-            {
-                mounts if mounts.is_empty() => format!("the disk {disk}"),
-                mounts => format!("the disk {disk}, which holds {mounts},"),
-            },
-        )
+        let mounts: Vec<_> = mounts.map(SmolStr::as_str).collect();
+        let disk = self.name_with_serial(disk);
+        match mounts.is_empty() {
+            true => format!("the disk {disk}"),
+            false => format!("the disk {disk}, which holds {},", mounts.join(" and ")),
+        }
     }
 }
 

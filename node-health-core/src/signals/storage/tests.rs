@@ -231,7 +231,10 @@ fn only_a_system_filesystem_that_was_writable_can_turn_read_only() {
     read(&mut sim, read_only);
     read(&mut sim, read_only);
     read(&mut sim, |_| {});
+    read(&mut sim, read_only);
     assert_eq!(sim.ever_raised(), NONE);
+    sim.reboot();
+    read(&mut sim, |_| {});
     read(&mut sim, read_only);
     read(&mut sim, read_only);
     sim.assert_one("critical", "FilesystemFailed", DRIVE);
@@ -305,4 +308,22 @@ fn a_system_drive_that_the_kernel_lets_go_of_stays_at_fault() {
             .message
             .contains("(serial S1), which holds /, has gone")
     );
+}
+
+#[test]
+fn a_volume_on_the_system_disks_controller_only_warns() {
+    let mut sim = start();
+    let attach = |it: &mut Layout| {
+        drop(
+            it.disks
+                .insert("nvme0n2".into(), it.disks["nvme0n1"].clone()),
+        )
+    };
+    for _ in 0..3 {
+        sim.log("I/O error, dev nvme0n2, sector 8 op 0x0:(READ) flags 0x0");
+        read(&mut sim, attach);
+        sim.wait(Span::secs(3));
+    }
+    sim.assert_one("warning", "DiskErrors", DRIVE);
+    assert!(sim.alert("DiskErrors").unwrap().message.contains("nvme0n2"));
 }

@@ -17,6 +17,9 @@ const AFTER: Threshold = Threshold::span(ID, "after", Span::mins(5));
 /// The kernel repeats the line every 10 s.
 const CLEAR_AFTER: Threshold = Threshold::span(ID, "clearAfter", Span::secs(30));
 
+/// The kernel's 10 s, and the sleep between its looks.
+const LONGEST_PERIOD_SECS: u64 = 11;
+
 /// A workload may choose the names. At this bound the waits that began first are kept.
 const MAX_INTERFACES: usize = 256;
 
@@ -45,14 +48,15 @@ pub struct NetdevStuck {
 impl NetdevStuck {
     fn add(&mut self, name: SmolStr, line: &LogLine, cx: &mut Context<'_>) {
         let time = line.time(cx.now.boot);
+        let quiet = cx.config.span(CLEAR_AFTER);
         // Of old lines, the sensor sends the first and then one for all the others.
-        let lines = u32::try_from(line.count()).unwrap_or(u32::MAX);
-        let quiet = Span(cx.config.span(CLEAR_AFTER).0.saturating_mul(lines));
+        let others = Span::secs(LONGEST_PERIOD_SECS.saturating_mul(line.repeats));
+        let unbroken = Span(quiet.0 / 2).max(Span::secs(LONGEST_PERIOD_SECS));
         // Many pods' interfaces have one name. Until a wait is a fault, no line of it may be missing,
         // so that the short waits of several do not add up.
         let goes_on = |(first, last): &(BootTime, BootTime)| {
             let is_fault = last.since(*first) >= cx.config.span(AFTER);
-            time.since(*last).0 < if is_fault { quiet.0 } else { quiet.0 / 2 }
+            time.since(*last + others) < if is_fault { quiet } else { unbroken }
         };
         let first = self
             .waits

@@ -35,6 +35,8 @@ const KERNEL_TABLE_FULL: &AlertKind = &AlertKind {
 #[serde(default)]
 pub struct TableFull {
     tables: BTreeMap<Table, State>,
+    /// The sensor or the agent has stopped since the last reading.
+    has_gap: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -72,11 +74,18 @@ impl TableFull {
             high: None,
             overflow: None,
         });
+        if self.has_gap {
+            state.reading.is_full &= reading.is_full;
+            state.reading.percent = state.reading.percent.min(reading.percent);
+        }
         state.hold(cx);
         let news = reading.overflows.saturating_sub(state.reading.overflows);
         if news > 0 {
             state.overflowed(cx.now.boot);
             cx.count("table-overflow", reading.table.as_str(), news);
+        } else if !reading.is_full && u64::from(reading.percent) < cx.config.count(PERCENT) {
+            // Bursts with room between them are no lasting overflow.
+            state.overflow = state.overflow.map(|(_, last)| (cx.now.boot, last));
         }
         state.reading = reading;
         if news > 0 || reading.percent > 0 {
@@ -151,14 +160,16 @@ impl Detector for TableFull {
         if let Some((_, Report::TableOverflow)) = LogLine::parsed(fact, Report::parse) {
             cx.request(ReadCounters);
         }
+        self.has_gap |= matches!(fact, Fact::Started { .. }) || fact.stops(SENSOR);
         match fact {
             Fact::Kernel(KernelFact::Counters(counters)) => {
                 let readings = &counters.tables;
                 self.tables
                     .retain(|table, _| readings.iter().any(|it| it.table == *table));
                 readings.iter().for_each(|it| self.on_reading(*it, cx));
+                self.has_gap = false;
             }
-            Fact::Config(_) => {}
+            Fact::Config(_) if !self.has_gap => {}
             _ => return,
         }
         Table::ALL.iter().for_each(|table| self.judge(*table, cx));

@@ -78,7 +78,7 @@ impl Task {
         };
         message.extend(seen.function.map(|it| format!(" in {it}")));
         match seen.on_volume {
-            true => message += " on a pod's volume or a network or FUSE filesystem",
+            true => message += ", perhaps on a pod's storage or a network or FUSE filesystem",
             false => message.extend(seen.mount.map(|it| format!(" on {it}"))),
         }
         message.extend(has_others.then_some(", and so are others"));

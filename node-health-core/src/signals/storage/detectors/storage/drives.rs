@@ -136,9 +136,8 @@ impl Drives {
                     .filesystems
                     .get(name)
                     .is_some_and(|it| it.disks.is_empty())
-                && let target = before.target_of_disk(disk)
-                && let Some(title) = before.title(&target)
             {
+                let (target, title) = (before.target_of_disk(disk), before.title(disk));
                 cx.add_evidence(&target);
                 self.lost
                     .insert(target, (name.clone(), filesystem.instance, title));
@@ -165,14 +164,10 @@ impl Drives {
         };
         for (name, _) in layout.disks.iter().filter(|(_, it)| it.is_offline) {
             let target = layout.target_of_disk(name);
-            let title = layout.title(&target).unwrap_or_default();
+            let title = layout.title(name);
             let message =
                 format!("{title} has been taken offline; see its link and its controller");
-            let finding = Finding::new(
-                critical_if(layout.is_system(&target)),
-                Action::None,
-                message,
-            );
+            let finding = Finding::new(critical_if(layout.is_system(name)), Action::None, message);
             findings.insert(target, signed("offline", finding));
         }
         for (target, (_, _, title)) in &self.lost {
@@ -184,8 +179,8 @@ impl Drives {
         }
         for (address, drive) in drives {
             let target = Target::from(*address);
-            if let Some(title) = layout.title(&target) {
-                drive.role = Some((title, layout.is_system(&target)));
+            if let Some(disk) = layout.first_disk_at(*address) {
+                drive.role = Some((layout.title(disk), layout.is_system(disk)));
             }
             if let Some((signature, finding)) = drive.finding() {
                 findings.insert(target, signed(signature, finding));

@@ -22,7 +22,7 @@ const SETTLE: Span = Span::secs(3);
 #[serde(default)]
 pub struct Filesystems {
     failed: BTreeMap<SmolStr, Failed>,
-    /// The system ones that were writable in this mount. Many roots are read-only from the start.
+    /// Those that were writable when first seen. Many roots are so only while they are being updated.
     were_writable: BTreeSet<SmolStr>,
     system: BTreeSet<SmolStr>,
 }
@@ -131,8 +131,9 @@ impl Filesystems {
                 self.note(name, failure, now, cx);
                 cx.add_evidence(&layout.target_of_filesystem(name));
             }
-            let was_writable = last.is_some() && self.were_writable.contains(name);
-            if filesystem.is_system && (was_writable || !filesystem.is_read_only) {
+            if last.map_or(!filesystem.is_read_only, |_| {
+                self.were_writable.contains(name)
+            }) {
                 were_writable.insert(name.clone());
             }
             if let Some(failed) = self.failed.get_mut(name) {
@@ -160,7 +161,9 @@ impl Filesystems {
                 .get(name)
                 .filter(|it| filesystem.is_system || it.has_settled);
             let failed = failed.and_then(|it| Some((it.failure, it.mount.clone()?.1)));
-            let turned = filesystem.is_read_only && self.were_writable.contains(name);
+            let turned = filesystem.is_system
+                && filesystem.is_read_only
+                && self.were_writable.contains(name);
             let turned = turned.then(|| (Failure::ReadOnly, layout.target_of_filesystem(name)));
             let (failure, target) = failed.or(turned)?;
             let finding = finding(name, filesystem, failure, layout);

@@ -100,8 +100,8 @@ impl IoErrors {
         let findings = self.0.iter().filter_map(|(disk, errors)| {
             errors.instance?;
             let target = layout.target_of_disk(disk);
-            let is_system = layout.is_system(&target);
-            let (title, kind) = (layout.title(&target)?, &errors.kind);
+            let is_system = layout.is_system(disk);
+            let (title, kind) = (layout.title(disk), &errors.kind);
             let message = format!("{title} has had {kind} errors; see its SMART log and its link");
             let severity = critical_if(is_system && errors.were_many);
             let finding = Finding::new(severity, Action::None, message);
@@ -115,7 +115,7 @@ impl IoErrors {
         let near = self.0.iter().filter_map(|(disk, errors)| {
             let count = errors.window.sum_below(limit, now, window)?;
             let why = format!("{count} of {limit} I/O errors in {window} for a critical alert");
-            Some((layout.target_of_disk(disk), why)).filter(|it| layout.is_system(&it.0))
+            Some((layout.target_of_disk(disk), why)).filter(|_| layout.is_system(disk))
         });
         near.collect()
     }
