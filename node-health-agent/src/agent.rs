@@ -57,7 +57,6 @@ pub struct Options {
 pub fn run(options: Options) -> Result<()> {
     end_on_panic();
     memory::tune_allocator();
-    survival::prepare();
     let file = options.config.as_deref().map(config::load_at_start);
     let config = file.unwrap_or(Ok(Some(Config::default())))?;
     let socket = Socket::bind(&options.socket).context("cannot serve (see --socket)")?;
@@ -89,6 +88,7 @@ pub fn run(options: Options) -> Result<()> {
     }
     spawn_thread("outputs", move || slow.block_on(std::future::pending()))?;
 
+    survival::prepare();
     let result = hot.block_on(async {
         let stop_signal = stop_signal()?;
         if !store.complaints.is_empty() {

@@ -21,6 +21,7 @@ type Need = (&'static str, &'static str);
 const INSTALLED: &[Need] = &[
     ("busybox", "busybox-static"),
     ("curl", "curl"),
+    ("dmsetup", "dmsetup"),
     ("ethtool", "ethtool"),
     // Debian 12's kernel headers name this compiler, and their objtool needs libelf.
     ("gcc-12", "gcc-12"),

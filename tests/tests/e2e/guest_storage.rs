@@ -198,3 +198,39 @@ fn a_failing_drive_is_one_fault(guest: &Guest, agent: &GuestAgent) {
         &["DiskFailing", "FilesystemFailed"],
     );
 }
+
+#[test]
+fn a_scsi_disk_is_found_under_a_map_and_a_partition_and_fails_when_it_is_offline_or_gone() {
+    let guest = node(&Kernel::newest())
+        .modules(&["virtio_scsi", "sd_mod", "dm_mod"])
+        .programs(&["dmsetup", "mkfs.ext4"])
+        .qemu("-device virtio-scsi-pci,addr=0x11")
+        .disk("runtime", "ext4", "scsi-hd,serial=SCSI-5")
+        .boot();
+    let agent = GuestAgent::start(&guest, CONFIG);
+    agent.wait_state("healthy");
+    let script = format!(
+        r"printf 'o\nn\np\n1\n\n+40M\nw\n' | fdisk /dev/sda
+        dmsetup create runtime --noudevsync --table '0 65536 linear /dev/sda1 0'
+        mkfs.ext4 -q /dev/dm-0; mkdir {RUNTIME}; mount -t ext4 /dev/dm-0 {RUNTIME}; sync"
+    );
+    guest.sh(&script).ok();
+    read_bad_sector(&guest, "sda", 3);
+    let alert = wait_fault(
+        &agent,
+        "critical",
+        "DiskErrors",
+        &["sda (serial SCSI-5)", RUNTIME],
+    );
+    assert_eq!(alert["target"], "sda");
+
+    // The uevent spares the wait for the next poll.
+    guest
+        .sh("cd /sys/block/sda; echo offline >device/state; echo change >uevent")
+        .ok();
+    wait_fault(&agent, "critical", "DiskFailing", &["SCSI-5", "offline"]);
+    guest.sh("echo 1 >/sys/block/sda/device/delete").ok();
+    wait_fault(&agent, "critical", "DiskFailing", &["SCSI-5", "has gone"]);
+    guest.sh(&format!("umount {RUNTIME}")).ok();
+    agent.wait_state("healthy");
+}

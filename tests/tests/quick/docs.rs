@@ -71,6 +71,7 @@ fn the_documented_defaults_are_the_defaults_and_each_example_is_valid() {
         "sandbox",
         "gpus",
         "rules",
+        "node-problem-detector",
         "grpc",
         "tenant",
     ] {

@@ -95,7 +95,7 @@ fn blocked(pid: u32, status: &str, known: Option<Blocked>) -> Option<Blocked> {
     if known.as_ref().is_some_and(|it| it.switches == switches) {
         return known;
     }
-    // It is `0` for an agent that may not trace the task.
+    // It is `0` for an agent that may not trace the task, and on Linux 5.10.
     let function = read(pid, "wchan").filter(|it| it != "0" && !it.is_empty());
     let mut blocked = Blocked {
         switches,
@@ -111,12 +111,14 @@ fn blocked(pid: u32, status: &str, known: Option<Blocked>) -> Option<Blocked> {
         let frames = stack.lines().filter_map(|it| it.split([' ', '+']).nth(1));
         let frames: Vec<_> = frames.chain(blocked.function.as_deref()).collect();
         let mount = mount_in_use(pid, &mounts);
+        let top = frames.first().map(|it| text::clean(it, 64).into());
         let is_kubelet = blocked
             .service
             .as_deref()
             .is_some_and(|it| KUBELETS.contains(&it));
         blocked.on_volume = is_on_volume(&frames, mount, &mounts)
             || is_kubelet && mount.is_none() && may_be_on_block_volume(&frames, &mounts);
+        blocked.function = blocked.function.take().or(top);
         blocked.mount = mount.map(|it| text::clean(&it.point.to_string_lossy(), 160).into());
     }
     Some(blocked)

@@ -59,7 +59,8 @@ fn starts_with_any(line: &str, starts: &[&str]) -> bool {
 
 fn lockup(line: &str) -> Option<Report> {
     let prefixes = ["watchdog: ", "NMI watchdog: ", "rcu: "];
-    let line = prefixes.iter().find_map(|it| line.strip_prefix(it))?;
+    let rest = prefixes.iter().find_map(|it| line.strip_prefix(it));
+    let line = rest.unwrap_or(line);
     let lockup = if let Some(rest) = line.strip_prefix("BUG: soft lockup - CPU#") {
         let (cpu, rest) = rest.split_once(" stuck for ")?;
         let (seconds, task) = rest.split_once("s! [")?;
