@@ -1,4 +1,6 @@
-//! Keeps the agent's resident memory to what it uses.
+//! Keeps the agent's resident memory to what it uses, and lets it lock what it must.
+
+use rustix::process::{Resource, Rlimit, setrlimit};
 
 /// Makes glibc map each large block by itself, so that freeing it returns it to the kernel.
 /// By default glibc raises this threshold when it frees the first such block, and then keeps
@@ -18,4 +20,13 @@ pub fn release_free() {
     unsafe {
         libc::malloc_trim(0);
     }
+}
+
+/// Without `CAP_SYS_RESOURCE` the limit stays, and what needs more then fails with its own error.
+pub fn lift_lock_limit() {
+    let unlimited = Rlimit {
+        current: None,
+        maximum: None,
+    };
+    let _ = setrlimit(Resource::Memlock, unlimited);
 }

@@ -163,7 +163,7 @@ impl Metrics {
         {
             let (gpus, device) = (&mut self.lock().gpu, report.address.map(Target::from));
             let gpu = entry(gpus, device.unwrap_or_default(), MAX_ERRING_DEVICES);
-            *entry(gpu, fault.signature.clone(), MAX_SIGNATURES) += 1 + line.repeats;
+            *entry(gpu, fault.signature.clone(), MAX_SIGNATURES) += line.count();
         }
     }
 

@@ -2,7 +2,6 @@
 
 use std::{fs, io, thread, time::Duration};
 
-use rustix::process::{Resource, Rlimit, setrlimit};
 use tokio::task::JoinSet;
 
 /// As the kubelet gives to a pod that is critical for the node.
@@ -25,11 +24,7 @@ pub fn prepare() {
 /// The kernel would otherwise drop unused pages of the program, such as the code that reports a
 /// fault, and need the disk to get them back. The heap is left alone: it is not backed by that.
 fn lock_program() -> io::Result<()> {
-    let unlimited = Rlimit {
-        current: None,
-        maximum: None,
-    };
-    let _ = setrlimit(Resource::Memlock, unlimited);
+    crate::memory::lift_lock_limit();
     let maps = String::from_utf8_lossy(&fs::read("/proc/self/maps")?).into_owned();
     for (start, end) in maps.lines().filter_map(mapped_file) {
         // SAFETY: `mlock` changes no memory, and fails for a range that is not mapped.

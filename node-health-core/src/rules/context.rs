@@ -43,6 +43,18 @@ impl<C, I> Context<'_, C, I> {
         self.alerts.raise(kind.into(), subject, finding);
     }
 
+    /// Raises these findings, and clears every other of their kind. It scans all alerts.
+    pub fn set_findings(&mut self, kind: &AlertKind, findings: Vec<(Subject, Finding)>) {
+        for subject in self.subjects(kind) {
+            if findings.iter().all(|(own, _)| *own != subject) {
+                self.clear(kind, &subject);
+            }
+        }
+        for (subject, finding) in findings {
+            self.raise(kind, &subject, finding);
+        }
+    }
+
     /// Notes that the fault behind a standing alert has happened again, so that a `clear` from
     /// before now leaves it.
     pub fn recur(&mut self, kind: &AlertKind, target: &Target) {

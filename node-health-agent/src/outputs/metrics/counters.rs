@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use node_health_api::{Severity, Status};
+use node_health_api::{Severity, Status, Target};
 use node_health_core::signals::pcie::{self, AerSeverity};
 use prometheus_client::metrics::counter::ConstCounter;
 
@@ -33,22 +33,11 @@ pub(super) fn write(counts: &Counts, status: &Status, page: &mut Page) -> fmt::R
 
     pcie_errors(counts, status, page)?;
 
-    let errors = counts.gpu.iter().flat_map(|(device, totals)| {
-        let totals = totals.iter();
-        totals.map(|(signature, total)| {
-            (
-                [device.as_str(), signature.as_str()],
-                ConstCounter::new(*total),
-            )
-        })
-    });
+    let errors = by_two_labels(&counts.gpu);
     let help = "Errors that a GPU's driver logged or counted, those of applications included.";
     page.family("gpu_errors", help, ["device", "signature"], errors)?;
 
-    let events = counts.kernel.iter().flat_map(|(kind, totals)| {
-        let totals = totals.iter();
-        totals.map(|(target, total)| ([*kind, target.as_str()], ConstCounter::new(*total)))
-    });
+    let events = by_two_labels(&counts.kernel);
     let help = "Faults of the kernel, of storage and of memory, also those that raise no alert.";
     page.family("kernel_events", help, ["kind", "target"], events)?;
 
@@ -70,6 +59,15 @@ pub(super) fn write(counts: &Counts, status: &Status, page: &mut Page) -> fmt::R
     let latency = [([], counts.write_latency.clone())];
     let help = "Time from a kernel event to the end of the Node write that reports it.";
     page.family("node_write_latency_seconds", help, [], latency)
+}
+
+fn by_two_labels(
+    totals: &BTreeMap<impl AsRef<str>, BTreeMap<Target, u64>>,
+) -> impl Iterator<Item = ([&str; 2], ConstCounter)> {
+    totals.iter().flat_map(|(first, totals)| {
+        let totals = totals.iter();
+        totals.map(|(second, total)| ([first.as_ref(), second.as_str()], ConstCounter::new(*total)))
+    })
 }
 
 /// While the sensor works, a device with no errors gets zeros, because Prometheus's `increase()`

@@ -3,12 +3,11 @@
 mod counters;
 mod tallies;
 
-use std::{collections::BTreeMap, io::ErrorKind, path::Path, time::Duration};
+use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use aya::{
     Ebpf,
     maps::{HashMap, MapData},
-    programs::{ProgramError, RawTracePoint},
 };
 use node_health_api::{PciAddress, SensorState};
 use node_health_common::hardware::{AerKey, AerRecord, AerTally};
@@ -43,16 +42,11 @@ type Map = HashMap<MapData, [u8; size_of::<AerKey>()], [u8; size_of::<AerTally>(
 async fn run(handle: &SensorHandle) -> Stopped {
     let coverage = wait_for_aer(handle).await?;
     let attach = |ebpf: &mut Ebpf| {
-        let program = probe::program::<RawTracePoint>(ebpf, "pcie")?;
-        program.load()?;
-        match program.attach("aer_event") {
-            Err(ProgramError::SyscallError(call))
-                if call.io_error.kind() == ErrorKind::NotFound =>
-            {
-                anyhow::bail!("the kernel has no aer_event tracepoint; it needs CONFIG_RAS")
-            }
-            attached => Ok(attached.map(drop)?),
-        }
+        anyhow::ensure!(
+            probe::try_attach(ebpf, "pcie", "aer_event")?,
+            "the kernel has no aer_event tracepoint; it needs CONFIG_RAS"
+        );
+        Ok(())
     };
     match probe::load(probe::object!("pcie"), |_| Ok(()), attach).await {
         Ok((ebpf, ())) => listen(handle, ebpf, &format!("eBPF on aer_event; {coverage}")).await,

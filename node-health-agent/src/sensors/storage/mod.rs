@@ -116,8 +116,8 @@ async fn run(handle: &SensorHandle) -> Stopped {
 /// A program on a module's tracepoint keeps that from being unloaded. So does a system filesystem.
 fn may_trace_ext4(layout: &Layout) -> bool {
     let mut ext4 = layout.filesystems.values().filter(|it| it.kind == "ext4");
-    let is_built_in = !Path::new("/sys/module/ext4/refcnt").exists();
-    ext4.any(|it| it.is_system || is_built_in)
+    let is_built_in = || !Path::new("/sys/module/ext4/refcnt").exists();
+    ext4.any(|it| it.is_system || is_built_in())
 }
 
 async fn next_of(probe: Option<&mut ErrorProbe>) -> anyhow::Result<Batch<(ErrorKey, u64)>> {

@@ -1,11 +1,10 @@
 //! Loads the errors probe, and turns its running totals into new errors.
 
-use std::{collections::BTreeMap, future::pending, io::ErrorKind, mem};
+use std::{collections::BTreeMap, future::pending, mem};
 
 use aya::{
     Ebpf,
     maps::{HashMap, MapData},
-    programs::{ProgramError, RawTracePoint},
 };
 use node_health_api::SensorState;
 use node_health_common::kernel::{ERROR_PAUSE_NANOS, ErrorKey, ErrorTally};
@@ -51,19 +50,10 @@ impl ErrorProbe {
         let attach = move |ebpf: &mut Ebpf| {
             let mut attached = Vec::new();
             for &name in tracepoints {
-                let program = probe::program::<RawTracePoint>(ebpf, name)?;
-                program.load()?;
-                match program.attach(name) {
-                    Err(ProgramError::SyscallError(call))
-                        if call.io_error.kind() == ErrorKind::NotFound =>
-                    {
-                        anyhow::ensure!(
-                            !attached.is_empty(),
-                            "the kernel has no tracepoint {name}"
-                        );
-                    }
-                    result => attached.push(result.map(|_| name)?),
+                if probe::try_attach(ebpf, name, name)? {
+                    attached.push(name);
                 }
+                anyhow::ensure!(!attached.is_empty(), "the kernel has no tracepoint {name}");
             }
             Ok(attached)
         };

@@ -6,11 +6,11 @@ use anyhow::{Context, anyhow};
 use aya::{
     Ebpf, EbpfLoader,
     maps::{Map, MapError},
-    programs::{Program, ProgramError},
+    programs::{Program, ProgramError, RawTracePoint},
 };
 use aya_log::EbpfLogger;
 use rustix::{
-    process::{Resource, Rlimit, getrlimit, setrlimit},
+    process::{Resource, getrlimit},
     thread::{CapabilitySet, capabilities},
 };
 use tokio::io::{Interest, unix::AsyncFd};
@@ -91,11 +91,7 @@ pub async fn load<T: Send + 'static>(
 
     let load = move |loader: &mut Loader| {
         // Before Linux 5.11, maps count against this limit. If it cannot rise, `explain` says so.
-        let unlimited = Rlimit {
-            current: None,
-            maximum: None,
-        };
-        let _ = setrlimit(Resource::Memlock, unlimited);
+        crate::memory::lift_lock_limit();
         let mut globals = Globals::default();
         prepare(&mut globals)?;
         let mut ebpf = loader.load(object, &globals)?;
@@ -117,6 +113,20 @@ where
 {
     let missing = || format!("the probe has no program {name}");
     Ok(ebpf.program_mut(name).with_context(missing)?.try_into()?)
+}
+
+/// Loads a program and attaches it to a raw tracepoint. Returns false if the kernel has no such one.
+pub fn try_attach(ebpf: &mut Ebpf, name: &str, tracepoint: &str) -> anyhow::Result<bool> {
+    let program = program::<RawTracePoint>(ebpf, name)?;
+    program.load()?;
+    match program.attach(tracepoint) {
+        Err(ProgramError::SyscallError(call))
+            if call.io_error.kind() == io::ErrorKind::NotFound =>
+        {
+            Ok(false)
+        }
+        attached => Ok(attached.map(|_| true)?),
+    }
 }
 
 /// Takes the map of this name out of the object, as its type.

@@ -163,19 +163,13 @@ impl TaskHung {
                 alerts.entry(task.subject()).or_default().push((*pid, task));
             }
         }
-        for subject in cx.subjects(TASK_HUNG) {
-            if !alerts.contains_key(&subject) {
-                cx.clear(TASK_HUNG, &subject);
-            }
-        }
-        for (subject, tasks) in alerts {
-            let first = tasks
+        let findings = alerts.into_iter().filter_map(|(subject, tasks)| {
+            let (pid, first) = tasks
                 .iter()
-                .min_by_key(|(_, it)| (!it.is_critical(), it.since));
-            if let Some((pid, task)) = first {
-                cx.raise(TASK_HUNG, &subject, task.finding(*pid, tasks.len() > 1));
-            }
-        }
+                .min_by_key(|(_, it)| (!it.is_critical(), it.since))?;
+            Some((subject, first.finding(*pid, tasks.len() > 1)))
+        });
+        cx.set_findings(TASK_HUNG, findings.collect());
     }
 }
 

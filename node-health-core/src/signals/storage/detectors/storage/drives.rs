@@ -189,7 +189,7 @@ impl Drives {
         let findings = findings
             .into_iter()
             .map(|(target, it)| (Subject::whole(target), it));
-        set_findings(DISK_FAILING, findings.collect(), cx);
+        cx.set_findings(DISK_FAILING, findings.collect());
     }
 }
 

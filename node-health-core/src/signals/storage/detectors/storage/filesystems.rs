@@ -169,7 +169,7 @@ impl Filesystems {
             let finding = finding(name, filesystem, failure, layout);
             Some((Subject::part(target, name.clone()), finding))
         });
-        set_findings(FILESYSTEM_FAILED, findings.collect(), cx);
+        cx.set_findings(FILESYSTEM_FAILED, findings.collect());
     }
 }
 

@@ -107,7 +107,7 @@ impl IoErrors {
             let finding = Finding::new(severity, Action::None, message);
             (is_system || errors.stayed).then(|| (Subject::part(target, disk.clone()), finding))
         });
-        set_findings(DISK_ERRORS, findings.collect(), cx);
+        cx.set_findings(DISK_ERRORS, findings.collect());
     }
 
     pub fn pending(&self, layout: &Layout, now: BootTime, config: &Config) -> Vec<Pending> {

@@ -44,18 +44,6 @@ pub const FILESYSTEM_FAILED: &AlertKind = &AlertKind {
     ..*DISK_ERRORS
 };
 
-/// Has exactly these findings of this kind stand.
-pub fn set_findings(kind: &AlertKind, findings: Vec<(Subject, Finding)>, cx: &mut Context<'_>) {
-    for subject in cx.subjects(kind) {
-        if findings.iter().all(|(own, _)| *own != subject) {
-            cx.clear(kind, &subject);
-        }
-    }
-    for (subject, finding) in findings {
-        cx.raise(kind, &subject, finding);
-    }
-}
-
 pub fn critical_if(is_critical: bool) -> Severity {
     match is_critical {
         true => Severity::Critical,
