@@ -65,6 +65,35 @@ tests:
             exp_annotations:
               summary: No node-health controller works, so each agent judges alone and a dead one is not noticed.
 
+  - name: three nodes behind one switch are one alert, and each critical alert names its switch
+    interval: 1m
+    input_series:
+      - {series: 'node_health_mode{instance="a",mode="active"}', values: 1x20}
+      - {series: 'node_health_mode{instance="b",mode="active"}', values: 1x20}
+      - {series: 'node_health_mode{instance="c",mode="active"}', values: 1x20}
+      - {series: 'node_health_alert_neighbor{instance="a",id="LinkDown",target="eth2",switch="leaf-7",port="1"}', values: 1x20}
+      - {series: 'node_health_alert_neighbor{instance="b",id="LinkDown",target="eth2",switch="leaf-7",port="2"}', values: 1x20}
+      - {series: 'node_health_alert_neighbor{instance="c",id="LinkErrors",target="eth2",switch="leaf-7",port="3"}', values: 1x20}
+      - {series: 'node_health_alert_neighbor{instance="c",id="LinkDown",target="eth3",switch="leaf-8",port="1"}', values: 1x20}
+      - {series: 'node_health_alert_neighbor{instance="c",id="LinkDown",target="eth4",switch="leaf-8",port="2"}', values: 1x20}
+      - {series: 'node_health_alert_neighbor{instance="c",id="LinkDown",target="eth5",switch="leaf-8",port="3"}', values: 1x20}
+      - {series: 'node_health_alert{instance="a",id="LinkDown",target="eth2",severity="critical",action="repair"}', values: 1x20}
+      - {series: 'node_health_alert{instance="a",id="GpuFault",target="gpu",severity="critical",action="reset"}', values: 1x20}
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: NodeHealthSwitchFault
+        exp_alerts:
+          - exp_labels: {severity: critical, switch: leaf-7}
+            exp_annotations:
+              summary: 3 nodes have faulty links to leaf-7. Look at that switch before you drain them.
+      - eval_time: 10m
+        alertname: NodeHealthCriticalAlert
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, id: LinkDown, target: eth2, action: repair, switch: leaf-7}
+            exp_annotations: {summary: a has LinkDown on eth2.}
+          - exp_labels: {severity: critical, instance: a, id: GpuFault, target: gpu, action: reset}
+            exp_annotations: {summary: a has GpuFault on gpu.}
+
   - name: having no agent at all is reported
     interval: 1m
     input_series:

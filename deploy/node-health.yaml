@@ -60,6 +60,10 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
+  # It deletes the rules that it made while taintDevices was on.
+  - apiGroups: [resource.k8s.io]
+    resources: [devicetaintrules]
+    verbs: [list, delete]
 ---
 # Source: node-health/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -567,6 +571,38 @@ spec:
 ---
 # Source: node-health/templates/policy.yaml
 apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: node-health-taints
+  labels:
+    app.kubernetes.io/name: node-health
+    app.kubernetes.io/instance: "node-health"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [resource.k8s.io]
+        apiVersions: ["*"]
+        operations: [CREATE, DELETE]
+        resources: [devicetaintrules]
+  matchConditions:
+    - name: controller
+      expression: "request.userInfo.username == 'system:serviceaccount:node-health:node-health-controller'"
+  validations:
+    - message: the controller may create and delete only rules with its own label
+      reason: Forbidden
+      expression: >-
+        'node-health/unhealthy' in
+          dyn(request.operation == 'CREATE' ? object : oldObject).metadata.?labels.orValue({})
+    - message: the controller may only keep one device from new pods, with NoSchedule
+      reason: Forbidden
+      expression: >-
+        request.operation != 'CREATE' || dyn(object).spec.taint.effect == 'NoSchedule' &&
+          ['driver', 'pool', 'device'].all(key, key in dyn(object).spec.?deviceSelector.orValue({}))
+---
+# Source: node-health/templates/policy.yaml
+apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: node-health-nodes
@@ -602,4 +638,17 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 spec:
   policyName: node-health-controller
+  validationActions: [Deny]
+---
+# Source: node-health/templates/policy.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: node-health-taints
+  labels:
+    app.kubernetes.io/name: node-health
+    app.kubernetes.io/instance: "node-health"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: node-health-taints
   validationActions: [Deny]

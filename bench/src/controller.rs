@@ -188,7 +188,7 @@ fn audited_time(record: &Value, name: &str) -> Result<Timestamp> {
         .parse()?)
 }
 
-fn for_each_node(
+pub fn for_each_node(
     kubeconfig: &Path,
     count: usize,
     job: impl AsyncFn(&kube::Client, String) -> Result<()>,
@@ -201,7 +201,7 @@ fn for_each_node(
 }
 
 /// A healthy Node of about 10 KB, with as many images as a kubelet lists, and its agent's Ready pod.
-async fn create(client: &kube::Client, name: String) -> Result<()> {
+pub async fn create(client: &kube::Client, name: String) -> Result<()> {
     let now = format!("{:.0}", Timestamp::now());
     let condition = |kind: &str, status: &str| json!({"type": kind, "status": status, "lastHeartbeatTime": now});
     let ours = conditions::ALL
@@ -230,11 +230,15 @@ async fn create(client: &kube::Client, name: String) -> Result<()> {
     patch_status(client, PODS, &name, ready).await
 }
 
+pub async fn publish(client: &kube::Client, name: String, alert: Value) -> Result<()> {
+    let patch = json!({"metadata": {"annotations": summary(json!([alert]))}});
+    patch_status(client, NODES, &name, patch).await
+}
+
 async fn fail(client: &kube::Client, name: String) -> Result<()> {
     let alert = json!({"id": "SandboxFailing", "target": "cilium-cni/eth0", "severity": "warning",
         "action": "none", "since": Timestamp::now(), "signature": "network-agent-down"});
-    let patch = json!({"metadata": {"annotations": summary(json!([alert]))}});
-    patch_status(client, NODES, &name, patch).await
+    publish(client, name, alert).await
 }
 
 fn summary(alerts: Value) -> Value {

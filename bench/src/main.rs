@@ -9,6 +9,7 @@ mod helper;
 mod idle;
 mod latency;
 mod network;
+mod plugin;
 mod probes;
 mod replay;
 mod report;
@@ -73,6 +74,8 @@ enum Name {
     Fleet,
     /// The controller, with 500 and 5,000 Nodes
     Controller,
+    /// `kubectl node-health status`, with 5,000 Nodes
+    Plugin,
     /// Memory of `replay` over ten million events
     Replay,
 }
@@ -91,6 +94,7 @@ fn run(name: Name, options: &Options) -> Result<()> {
         Name::Writes => writes::run(options),
         Name::Fleet => fleet::run(options),
         Name::Controller => controller::run(options),
+        Name::Plugin => plugin::run(options),
         Name::Replay => replay::run(options),
     }
 }

@@ -35,6 +35,7 @@ capabilities:
   - PERFMON # attach them to tracepoints, and read kernel memory from them
   - NET_ADMIN # devlink health, and links in pods' namespaces
   - NET_BROADCAST # hear of links in pods' namespaces
+  - NET_RAW # hear LLDP, which names the switch port
   - SYS_RESOURCE # raise the memlock limit, before Linux 5.11
   - SYSLOG # read the kernel log
 
@@ -43,6 +44,8 @@ capabilities:
 # `port` is metrics.port + 1 unless it is set, and `nodeSelector` is the agents'.
 controller:
   enabled: true
+  # Keeps the scheduler from allocating the faulty devices of DRA drivers (docs/dra.md).
+  taintDevices: false
 
 # Confines each agent to its own marks on its own Node, and the controller to its own.
 # Left out below Kubernetes 1.30.

@@ -17,6 +17,7 @@ mod memory;
 pub mod metrics;
 pub mod outputs;
 pub mod recorder;
+mod reports;
 pub mod sensors;
 pub mod store;
 mod survival;

@@ -1,13 +1,13 @@
 //! An alert, as users see it.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, sync::Arc};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use crate::{
-    Target,
+    Neighbor, Target,
     conditions::{OPERATOR_ALERT, REBOOT_RECOMMENDED},
     string_enum, text,
 };
@@ -70,6 +70,9 @@ pub struct Alert {
     /// The id of another alert, on this device or above it, that explains this one and has the advice.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub caused_by: Option<AlertId>,
+    /// The switch port, for a fault that may lie there or in the cable.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub neighbor: Option<Arc<Neighbor>>,
     /// One of the config's `rules` has raised it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub from_rule: bool,
@@ -124,4 +127,18 @@ impl Alert {
             target => format!("{} on {target}", self.id),
         }
     }
+}
+
+/// An alert in the history.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Occurrence {
+    pub id: AlertId,
+    pub target: Target,
+    /// The worst that it has had.
+    pub severity: Severity,
+    #[serde(deserialize_with = "text::known_or_default")]
+    pub action: Action,
+    pub since: Timestamp,
+    /// `None` while it stands.
+    pub until: Option<Timestamp>,
 }

@@ -1,6 +1,6 @@
 //! Devices, and the table of their kinds.
 
-use std::{iter, sync::Arc};
+use std::{fmt, iter, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
@@ -160,6 +160,9 @@ pub struct Device {
     /// Carrier losses since it has been watched, less those from routine work.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub carrier_losses: Option<u64>,
+    /// The switch port of the link that gives `link`, or else of another of its links.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub neighbor: Option<Arc<Neighbor>>,
     /// The device itself has an alert, not just its PF or a bridge. Set only inside the agent.
     #[serde(skip)]
     pub at_fault: bool,
@@ -180,6 +183,19 @@ impl Device {
     /// A NIC, or a vanished device whose kind is not known, as in the state of the first release.
     pub fn may_be_nic(&self) -> bool {
         self.kind == DeviceKind::Nic || self.kind == DeviceKind::Other && self.pci.is_none()
+    }
+}
+
+/// The other end of a cable, as LLDP last named it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Neighbor {
+    pub system: SmolStr,
+    pub port: SmolStr,
+}
+
+impl fmt::Display for Neighbor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} port {}", self.system, self.port)
     }
 }
 

@@ -21,6 +21,9 @@ pub const VERSION: u32 = 1;
 /// The reason of a condition that the controller has made `Unknown`.
 pub const AGENT_SILENT: &str = "AgentSilent";
 
+/// An agent writes a heartbeat at least every 40 min.
+pub const HEARTBEAT_OVERDUE: Duration = Duration::from_mins(45);
+
 /// A request for heartbeats ends this long after `at`, in case the controller is gone.
 pub const HEARTBEAT_REQUEST_LIFETIME: Duration = Duration::from_hours(24);
 

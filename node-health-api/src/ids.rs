@@ -17,6 +17,60 @@ pub struct PciAddress {
     function: u8,
 }
 
+impl PciAddress {
+    /// Whether it comes right after `other`, as the VFs of one function mostly do.
+    pub fn follows(self, other: Self) -> bool {
+        let number =
+            |it: Self| (u32::from(it.bus) << 8) + u32::from((it.device << 3) + it.function);
+        self.domain == other.domain && number(self) == number(other) + 1
+    }
+}
+
+/// Consecutive PCI addresses. It is written `FIRST-LAST`, or as the one address that it has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PciRange {
+    first: PciAddress,
+    last: PciAddress,
+}
+
+impl PciRange {
+    /// The fewest ranges that hold exactly these addresses, which must be sorted.
+    pub fn covering(addresses: &[PciAddress]) -> impl Iterator<Item = Self> {
+        let runs = addresses.chunk_by(|before, next| next.follows(*before));
+        runs.map(|run| Self {
+            first: run[0],
+            last: run[run.len() - 1],
+        })
+    }
+
+    pub fn contains(self, address: PciAddress) -> bool {
+        (self.first..=self.last).contains(&address)
+    }
+}
+
+impl fmt::Display for PciRange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.first == self.last {
+            true => self.first.fmt(f),
+            false => write!(f, "{}-{}", self.first, self.last),
+        }
+    }
+}
+
+impl FromStr for PciRange {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        Ok(Self {
+            first: first.parse()?,
+            last: last.parse()?,
+        })
+    }
+}
+
+serde_as_text!(PciRange, "a PCI address, or two with a dash between them");
+
 impl From<PciAddress> for Target {
     fn from(address: PciAddress) -> Self {
         address.to_smolstr()
@@ -80,6 +134,32 @@ pub fn device_id(text: &str) -> Target {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn ranges_join_only_consecutive_addresses() {
+        let all = [
+            "84:00.0",
+            "84:00.2",
+            "84:1f.7",
+            "85:00.0",
+            "85:00.1",
+            "1:85:00.2",
+        ];
+        let all: Vec<PciAddress> = all.iter().map(|it| it.parse().unwrap()).collect();
+        let texts: Vec<_> = PciRange::covering(&all).map(|it| it.to_string()).collect();
+        let joined = "0000:84:1f.7-0000:85:00.1";
+        assert_eq!(
+            texts,
+            ["0000:84:00.0", "0000:84:00.2", joined, "0001:85:00.2"]
+        );
+        let range: PciRange = joined.parse().unwrap();
+        let inside: Vec<_> = all
+            .iter()
+            .filter(|it| range.contains(**it))
+            .copied()
+            .collect();
+        assert_eq!(inside, all[2..5]);
+    }
 
     #[test]
     fn pci_addresses_are_read_as_people_write_them() {

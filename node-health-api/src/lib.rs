@@ -10,8 +10,12 @@ pub mod fleet;
 mod ids;
 #[cfg(feature = "grpc")]
 pub mod proto;
+#[cfg(feature = "cli")]
+pub mod request;
 mod status;
 pub mod summary;
+#[cfg(feature = "cli")]
+pub mod terminal;
 pub mod text;
 
 pub use self::{alert::*, conditions::ConditionType, device::*, ids::*, status::*};

@@ -1,10 +1,12 @@
 //! The annotation `summary`, in which an agent publishes its alerts for the rest of the fleet.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use crate::{Action, AlertId, Severity, Softened, Target, text};
+use crate::{Action, AlertId, Neighbor, PciRange, Severity, Softened, Target, text};
 
 /// The annotation's name, after the prefix.
 pub const ANNOTATION: &str = "summary";
@@ -12,6 +14,9 @@ pub const ANNOTATION: &str = "summary";
 /// A new field needs no new version, since readers skip the fields that they do not know.
 pub const VERSION: u32 = 1;
 pub const MAX_BYTES: usize = 4096;
+
+/// How much of that `withdrawn` may take.
+const MAX_WITHDRAWN_BYTES: usize = 2048;
 
 /// It has no messages, so it holds no text of a plugin and no name of a pod.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,6 +31,9 @@ pub struct Summary {
     /// Tells two agents apart that write to one Node. It stays the same across restarts.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub agent: Option<SmolStr>,
+    /// The PCI functions that must not be given to new pods, VFs included.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub withdrawn: Vec<PciRange>,
     pub alerts: Vec<SummaryAlert>,
     /// How many more alerts there are than fit.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -46,6 +54,10 @@ pub struct SummaryAlert {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[serde(deserialize_with = "text::known")]
     pub softened: Option<Softened>,
+    #[serde(rename = "causedBy", default, skip_serializing_if = "Option::is_none")]
+    pub caused_by: Option<AlertId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub neighbor: Option<Arc<Neighbor>>,
 }
 
 /// Why an annotation of ours cannot be used.
@@ -61,11 +73,17 @@ impl Summary {
         parse_versioned(text, VERSION)
     }
 
-    /// At most [`MAX_BYTES`] of JSON. The alerts that do not fit are left off the end, and counted.
+    /// At most [`MAX_BYTES`] of JSON. What does not fit is left off the end, and such alerts are counted.
     pub fn encode(&self) -> String {
         /// Room for the field `omitted`.
         const RESERVED: usize = 32;
+        let mut size = 0;
+        let fits = |range: &&PciRange| {
+            size += to_json(range).len() + 1;
+            size <= MAX_WITHDRAWN_BYTES
+        };
         let mut fitted = Self {
+            withdrawn: self.withdrawn.iter().take_while(fits).copied().collect(),
             alerts: Vec::new(),
             agent: self.agent.clone(),
             ..*self
@@ -129,6 +147,16 @@ mod tests {
             assert_eq!(read.alerts.len() + read.omitted.unwrap_or(0), count);
             assert!(read.omitted.is_none() || text.len() > MAX_BYTES - 200);
         }
+    }
+
+    #[test]
+    fn many_withdrawn_devices_leave_room_for_alerts() {
+        let range = |bus| format!("0000:{bus:02x}:00.0").parse().unwrap();
+        let mut whole = summary(10);
+        whole.withdrawn = (0..=255).map(range).collect();
+        let read = Summary::parse(&whole.encode()).unwrap();
+        assert_eq!(read.withdrawn, whole.withdrawn[..136]);
+        assert_eq!(read.alerts, whole.alerts);
     }
 
     #[test]

@@ -15,15 +15,21 @@
  *   warn, oops        a WARN; a NULL pointer write, which kills the writer
  *   lockup SECONDS    holds the CPU with preemption off
  *   hold NAME, put    leaks a reference to that interface; gives it back
+ *   nic               an interface, fault0, that has carrier until it is cut
+ *   errors CRC FEC    sets its counters
+ *   cut STATE SUBSTATE  it loses carrier, with this extended link state
  */
 #include <linux/dmi.h>
 #include <linux/edac.h>
+#include <linux/etherdevice.h>
+#include <linux/ethtool.h>
 #include <linux/module.h>
 #include <linux/netdevice.h>
 #include <linux/pci.h>
 #include <linux/platform_device.h>
 #include <linux/proc_fs.h>
 #include <linux/uaccess.h>
+#include <linux/version.h>
 
 /* Exported, but declared in drivers/edac/edac_mc.h, which header packages leave out. */
 struct mem_ctl_info *edac_mc_alloc(unsigned int number, unsigned int layer_count,
@@ -46,7 +52,8 @@ static struct gpu {
 static unsigned int last_slot;
 static struct pci_bus *bus;
 static struct mem_ctl_info *memory;
-static struct net_device *held;
+static struct net_device *held, *nic;
+static unsigned int fec_errors, link_state, link_substate;
 
 static int read_config(struct pci_bus *on, unsigned int devfn, int at, int size, u32 *value)
 {
@@ -158,6 +165,56 @@ static void report_memory(enum hw_event_mc_err_type type, unsigned int dimm, uns
 		edac_mc_handle_error(type, memory, 1, page++, 0, 0, dimm, -1, -1, "memory read error", "");
 }
 
+static netdev_tx_t drop_frame(struct sk_buff *frame, struct net_device *from)
+{
+	dev_kfree_skb(frame);
+	return NETDEV_TX_OK;
+}
+
+static int get_reason(struct net_device *of, struct ethtool_link_ext_state_info *reason)
+{
+	reason->link_ext_state = link_state;
+	reason->__link_ext_substate = link_substate;
+	return netif_carrier_ok(of) ? -ENODATA : 0;
+}
+
+static int get_fec(struct net_device *of, struct ethtool_fecparam *fec)
+{
+	fec->fec = fec->active_fec = ETHTOOL_FEC_RS;
+	return 0;
+}
+
+#if LINUX_VERSION_CODE >= KERNEL_VERSION(5, 13, 0) && LINUX_VERSION_CODE < KERNEL_VERSION(6, 18, 0)
+#define HAS_FEC_STATS
+static void get_fec_stats(struct net_device *of, struct ethtool_fec_stats *stats)
+{
+	stats->corrected_blocks.total = jiffies;
+	stats->uncorrectable_blocks.lanes[0] = 0;
+	stats->uncorrectable_blocks.lanes[1] = fec_errors;
+}
+#endif
+
+static int add_nic(void)
+{
+	static const struct net_device_ops ops = { .ndo_start_xmit = drop_frame };
+	static const struct ethtool_ops ethtool = {
+		.get_link = ethtool_op_get_link,
+		.get_link_ext_state = get_reason,
+		.get_fecparam = get_fec,
+#ifdef HAS_FEC_STATS
+		.get_fec_stats = get_fec_stats,
+#endif
+	};
+
+	nic = alloc_netdev(0, "fault%d", NET_NAME_ENUM, ether_setup);
+	if (!nic)
+		return -ENOMEM;
+	nic->netdev_ops = &ops;
+	nic->ethtool_ops = &ethtool;
+	eth_hw_addr_random(nic);
+	return register_netdev(nic);
+}
+
 static void hog_cpu(unsigned int seconds)
 {
 	unsigned long end = jiffies + seconds * HZ;
@@ -210,6 +267,13 @@ static int obey(const char *line)
 	} else if (!strcmp(line, "put") && held) {
 		dev_put(held);
 		held = NULL;
+	} else if (!strcmp(line, "nic") && !nic) {
+		return add_nic();
+	} else if (sscanf(line, "errors %u %u", &a, &b) == 2 && nic) {
+		nic->stats.rx_crc_errors = a;
+		fec_errors = b;
+	} else if (sscanf(line, "cut %u %u", &link_state, &link_substate) == 2 && nic) {
+		netif_carrier_off(nic);
 	} else {
 		return -EINVAL;
 	}

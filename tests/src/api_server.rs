@@ -1,7 +1,7 @@
 //! A real etcd and kube-apiserver, with RBAC, in a lab. No controller or scheduler runs.
 
 use std::{
-    fs,
+    env, fs,
     path::{Path, PathBuf},
     process::Command,
     time::Duration,
@@ -9,7 +9,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use crate::{Guest, Lab, Output, Process, Run, command, guest, process::Signal, wait};
+use crate::{Guest, Lab, Output, Process, Run, command, guest, process::Signal, tools, wait};
 
 /// Ports are fixed, since the lab's network is its own.
 pub const PORT: u16 = 6443;
@@ -116,10 +116,20 @@ impl ApiServer {
         self.folder.join("admin.kubeconfig")
     }
 
-    /// kubectl as the administrator, with no arguments yet.
+    /// kubectl as the administrator, with our plugin and no arguments yet.
     pub fn kubectl_command(&self) -> Command {
+        let plugin = env::var_os(tools::PLUGIN_VARIABLE);
+        let plugin = plugin.map_or_else(|| tools::checkout().join("target/debug"), PathBuf::from);
         let mut kubectl = command("kubectl");
         kubectl
+            .env(
+                "PATH",
+                format!(
+                    "{}:{}",
+                    plugin.display(),
+                    env::var("PATH").unwrap_or_default()
+                ),
+            )
             .env("KUBECONFIG", self.kubeconfig())
             .env("KUBECACHEDIR", self.folder.join("cache"));
         kubectl
@@ -128,6 +138,26 @@ impl ApiServer {
     #[track_caller]
     pub fn kubectl(&self, args: &[&str]) -> Output {
         self.kubectl_command().args(args).run()
+    }
+
+    /// `kubectl node-health` with these words.
+    #[track_caller]
+    pub fn plugin(&self, words: &str) -> Output {
+        self.kubectl_command()
+            .arg("node-health")
+            .args(words.split_whitespace())
+            .run()
+    }
+
+    /// A real kube-scheduler or kube-controller-manager.
+    pub fn start_component(&self, name: &str, flags: &[&str]) -> Process {
+        let mut program = command(name);
+        program.arg("--kubeconfig").arg(self.kubeconfig());
+        program.args(["--leader-elect=false", "--secure-port=0"]);
+        Process::spawn(
+            program.args(flags),
+            &self.folder.join(format!("{name}.log")),
+        )
     }
 
     /// Any path of the API, such as `/api/v1/events`.

@@ -73,7 +73,7 @@ impl Cluster {
     ) -> Self {
         let flags = ["--kubelet-preferred-address-types=InternalIP"];
         let api = ApiServer::for_guest(lab, &flags);
-        let controllers = control_plane(lab, &api);
+        let controllers = control_plane(&api);
 
         let mut builder = Guest::builder(kernel)
             .memory(1536)
@@ -223,13 +223,7 @@ pub fn patch_as(api: &ApiServer, token: &str, path: &str, patch: &Value) -> Outp
         .run()
 }
 
-fn control_plane(lab: &Lab, api: &ApiServer) -> [Process; 2] {
-    let start = |name: &str, flags: &[&str]| {
-        let mut program = command(name);
-        program.arg("--kubeconfig").arg(api.kubeconfig());
-        program.args(["--leader-elect=false", "--secure-port=0"]);
-        Process::spawn(program.args(flags), &lab.path(&format!("{name}.log")))
-    };
+fn control_plane(api: &ApiServer) -> [Process; 2] {
     let manager = [
         "--controllers=daemonset,deployment,replicaset,job,garbagecollector,nodelifecycle,serviceaccount,root-ca-cert-publisher",
         &format!("--root-ca-file={}", api.ca().display()),
@@ -238,8 +232,8 @@ fn control_plane(lab: &Lab, api: &ApiServer) -> [Process; 2] {
         "--flex-volume-plugin-dir=/run/lab/flex",
     ];
     [
-        start("kube-controller-manager", &manager),
-        start("kube-scheduler", &[]),
+        api.start_component("kube-controller-manager", &manager),
+        api.start_component("kube-scheduler", &[]),
     ]
 }
 

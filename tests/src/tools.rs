@@ -42,6 +42,9 @@ pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
 /// Names a kernel image to boot in their place.
 pub const KERNEL_VARIABLE: &str = "NODE_HEALTH_KERNEL";
 
+/// Names the folder of the kubectl plugin.
+pub const PLUGIN_VARIABLE: &str = "NODE_HEALTH_PLUGIN_FOLDER";
+
 /// Where the package of a kernel series is unpacked.
 pub fn kernel_folder(series: &str) -> PathBuf {
     cache().join(format!("linux-{series}"))

@@ -10,7 +10,9 @@ use std::{
 
 use serde_json::{Value, json};
 
-use crate::{Agent, ApiServer, Health, Lab, Output, Run, Status, cni::Cni, command, wait};
+use crate::{
+    Agent, ApiServer, Cable, Health, Lab, Output, Run, Status, Switch, cni::Cni, command, wait,
+};
 
 /// A kubelet waits 10 to 15 s.
 const RETRY: Duration = Duration::from_secs(1);
@@ -36,6 +38,7 @@ pub struct Machine<'a> {
     pub agent: Agent,
     pub lab: &'a Lab,
     cni: Cni<'a>,
+    cables: Vec<(Cable, Switch)>,
     network: Network,
     /// When the waiting pods try next, if any wait.
     next_try: Option<Instant>,
@@ -96,6 +99,31 @@ impl Worker {
     pub fn start_pods(&self, network: Network) {
         self.with(move |machine| {
             (machine.network, machine.next_try) = (network, Some(Instant::now()));
+        });
+    }
+
+    /// Adds an interface, which the agent's config must include, and waits until it has heard its switch.
+    #[track_caller]
+    pub fn connect(&self, name: &'static str, switch: &'static str, port: String) {
+        self.with(move |machine| {
+            let cable = machine.lab.cable(name);
+            let lldpd = Switch::start(machine.lab, switch, &[(&cable.far, &port)]);
+            machine.cables.push((cable, lldpd));
+            let is_heard = |now: &Status| {
+                now.device(name)["neighbor"] == json!({"system": switch, "port": port})
+            };
+            wait::until("the switch", || machine.agent.status(), is_heard);
+        });
+    }
+
+    /// Pulls the cable of an interface that [`Self::connect`] has added.
+    pub fn pull(&self, name: &'static str) {
+        self.with(move |machine| {
+            machine
+                .cables
+                .iter()
+                .filter(|it| it.0.name == name)
+                .for_each(|it| it.0.pull())
         });
     }
 
@@ -160,6 +188,7 @@ impl<'a> Machine<'a> {
             agent,
             lab,
             cni,
+            cables: Vec::new(),
             network: Network::Working,
             next_try: None,
         }

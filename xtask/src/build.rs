@@ -1,6 +1,9 @@
 //! Building the agent.
 
-use std::{path::PathBuf, process::Command};
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
@@ -21,6 +24,28 @@ pub fn executable(build: &mut Command) -> Result<PathBuf> {
         .filter_map(|line| serde_json::from_str::<Value>(line).ok())
         .find_map(|message| message["executable"].as_str().map(PathBuf::from))
         .context("cargo built no binary")
+}
+
+/// A dev build of the kubectl plugin and its completer. Returns the rigs' variable that names it.
+pub fn plugin() -> Result<String> {
+    let names = [
+        "--bin=kubectl-node_health",
+        "--bin=kubectl_complete-node_health",
+    ];
+    Ok(plugin_variable(&executable(
+        cargo()
+            .args(["build", "--locked", "--workspace"])
+            .args(names),
+    )?))
+}
+
+/// `program` is either of those two.
+pub fn plugin_variable(program: &Path) -> String {
+    format!(
+        "{}={}",
+        tools::PLUGIN_VARIABLE,
+        program.with_file_name("").display()
+    )
 }
 
 /// The binary that we ship, for `x86_64` or `aarch64`. It needs no shared library.

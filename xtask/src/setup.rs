@@ -17,6 +17,8 @@ use crate::{
 /// A file that shows a need is met, and the packages that meet it.
 type Need = (&'static str, &'static str);
 
+const LLDPD_LIBRARIES: &str = "/usr/lib/x86_64-linux-gnu/libnetsnmpmibs.so.40";
+
 /// Installed with apt. None starts a service.
 const INSTALLED: &[Need] = &[
     ("busybox", "busybox-static"),
@@ -29,6 +31,10 @@ const INSTALLED: &[Need] = &[
     ("ip", "iproute2"),
     ("iptables", "iptables"),
     ("jq", "jq"),
+    (
+        LLDPD_LIBRARIES,
+        "libsnmp40 libevent-2.1-7 libbsd0 libcap2 libreadline8 libxml2",
+    ),
     ("make", "make"),
     ("mkfs.ext4", "e2fsprogs"),
     ("mkfs.xfs", "xfsprogs"),
@@ -44,6 +50,7 @@ const INSTALLED: &[Need] = &[
 /// Unpacked into the cache, since installing them would start services.
 const UNPACKED: &[Need] = &[
     ("containerd", "containerd"),
+    ("lldpd", "lldpd"),
     ("runc", "runc"),
     ("prometheus", "prometheus"),
     ("promtool", "prometheus"),
@@ -81,6 +88,8 @@ pub const DEMO: &[&str] = &[
     "grpcurl",
     "kube-apiserver",
     "kubectl",
+    "lldpd",
+    LLDPD_LIBRARIES,
 ];
 
 pub fn for_tests() -> Result<()> {

@@ -26,12 +26,11 @@ pub fn run(args: &[OsString]) -> Result<()> {
 }
 
 pub fn demo() -> Result<()> {
-    let mut root = as_root()?;
+    // Without a way to be root, it fails before it builds.
+    as_root()?;
     setup::only(setup::DEMO)?;
-    let agent = build::executable(cargo().args(["build", "--bin", "node-health"]))?;
-    let demo =
-        build::executable(cargo().args(["build", "-p", "node-health-tests", "--bin", "demo"]))?;
-    Err(root.args(rig_variables(&agent)?).arg(demo).exec()).context("cannot start the demo")
+    let agent = build::executable(cargo().args(["build", "--workspace", "--bin", "node-health"]))?;
+    Err(rig("demo", &agent)?.exec()).context("cannot start the demo")
 }
 
 pub fn soak(length: Duration) -> Result<()> {
@@ -81,7 +80,9 @@ pub fn generate() -> Result<()> {
 fn rig(name: &str, agent: &Path) -> Result<Command> {
     let mut root = as_root()?;
     let program = build::executable(cargo().args(["build", "--workspace", "--bin", name]))?;
-    root.args(rig_variables(agent)?).arg(program);
+    root.args(rig_variables(agent)?)
+        .arg(build::plugin()?)
+        .arg(program);
     Ok(root)
 }
 

@@ -66,6 +66,7 @@ fn prepare_all(args: &Args) -> Result<Vec<String>> {
         agent
     })?;
     prefix.extend(rig_variables(&agent)?);
+    prefix.push(build::plugin()?);
     Ok(prefix)
 }
 

@@ -30,7 +30,10 @@ groups:
       # The agent has weighed the fault already. The wait only spares a page for one that clears.
       - alert: NodeHealthCriticalAlert
         expr: >-
-          group by (instance, id, target, action) (node_health_alert{severity="critical"})
+          group by (instance, id, target, action, switch) (
+            node_health_alert{severity="critical"} * on (instance, id, target) group_left (switch)
+              topk by (instance, id, target) (1, node_health_alert_neighbor)
+            or ignoring (switch) node_health_alert{severity="critical"})
           and on (instance) node_health_mode{mode="active"} == 1
         for: 5m
         labels: {severity: critical}
@@ -50,6 +53,18 @@ groups:
           summary: >-
             {{ $value }} nodes have {{ $labels.id }}{{ with $labels.signature }} ({{ . }}){{ end }}.
             Look for a shared cause before you drain them.
+
+      # Warnings count, since the dead member of a bond is only one.
+      - alert: NodeHealthSwitchFault
+        expr: >-
+          count by (switch) (group by (switch, instance) (node_health_alert_neighbor)
+            and on (instance) node_health_mode{mode="active"} == 1) >= 3
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            {{ $value }} nodes have faulty links to {{ $labels.switch }}.
+            Look at that switch before you drain them.
 
       - alert: NodeHealthSensorFailed
         expr: group by (instance, sensor) (node_health_sensor_state{state="failed"} == 1)

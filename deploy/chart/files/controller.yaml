@@ -2,6 +2,7 @@
 enabled: true
 replicas: 1
 silentAfter: 2m
+taintDevices: false
 # From the figures in docs/performance.md, for 5,000 Nodes.
 resources:
   requests:

@@ -29,6 +29,9 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
+  - apiGroups: [resource.k8s.io]
+    resources: [devicetaintrules]
+    verbs: [list, delete]
   {{- if include "node-health.openshift" . }}
   {{- include "node-health.sccRule" "hostnetwork-v2" | nindent 2 }}
   {{- end }}

@@ -32,6 +32,19 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
+  {{- if $controller.taintDevices }}
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: [list, watch]
+  - apiGroups: [resource.k8s.io]
+    resources: [devicetaintrules]
+    verbs: [list, watch, create, delete]
+  {{- else }}
+  # It deletes the rules that it made while taintDevices was on.
+  - apiGroups: [resource.k8s.io]
+    resources: [devicetaintrules]
+    verbs: [list, delete]
+  {{- end }}
   {{- if include "node-health.openshift" . }}
   {{- include "node-health.sccRule" "hostnetwork-v2" | nindent 2 }}
   {{- end }}
@@ -97,6 +110,9 @@ spec:
             - --namespace={{ .Release.Namespace }}
             - --silent-after={{ $controller.silentAfter }}
             - --prefix={{ include "node-health.prefix" . }}
+            {{- if $controller.taintDevices }}
+            - --taint-devices
+            {{- end }}
             {{- toYaml $http.args | nindent 12 }}
           {{- if .Values.apiServer.host }}
           env:

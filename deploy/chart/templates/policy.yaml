@@ -133,7 +133,7 @@ spec:
         object.involvedObject.name in {{ $ownNode }}
 {{- $policies := list "nodes" "events" }}
 {{- if (include "node-health.controller" . | fromJson).enabled }}
-{{- $policies = append $policies "controller" }}
+{{- $policies = concat $policies (list "controller" "taints") }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -173,6 +173,35 @@ spec:
           old.status == 'False' &&
           variables.after.exists(c, c.type == old.type && c.status == 'Unknown' && c.?reason.orValue('') == 'AgentSilent'))
     {{- include "node-health.onlyMarks" "the controller" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ $name }}-taints
+  labels:
+    {{- include "node-health.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [resource.k8s.io]
+        apiVersions: ["*"]
+        operations: [CREATE, DELETE]
+        resources: [devicetaintrules]
+  matchConditions:
+    - name: controller
+      expression: {{ printf "request.userInfo.username == 'system:serviceaccount:%s:%s-controller'" .Release.Namespace $name | quote }}
+  validations:
+    - message: the controller may create and delete only rules with its own label
+      reason: Forbidden
+      expression: >-
+        '{{ include "node-health.prefix" . }}unhealthy' in
+          dyn(request.operation == 'CREATE' ? object : oldObject).metadata.?labels.orValue({})
+    - message: the controller may only keep one device from new pods, with NoSchedule
+      reason: Forbidden
+      expression: >-
+        request.operation != 'CREATE' || dyn(object).spec.taint.effect == 'NoSchedule' &&
+          ['driver', 'pool', 'device'].all(key, key in dyn(object).spec.?deviceSelector.orValue({}))
 {{- end }}
 {{- range $policies }}
 ---

@@ -13,14 +13,12 @@ use node_health_api::{
             operator_client::OperatorClient,
         },
     },
+    terminal,
 };
 use node_health_core::model::Span;
 use tonic::Response;
 
-use super::{
-    client::{AgentArgs, TIMEOUT},
-    terminal,
-};
+use super::client::{AgentArgs, TIMEOUT};
 
 #[derive(clap::Subcommand)]
 pub enum Args {

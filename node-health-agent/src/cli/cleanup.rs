@@ -3,13 +3,13 @@
 use std::{io::Write, path::PathBuf};
 
 use anyhow::{bail, ensure};
+use node_health_api::terminal;
 use node_health_core::signals::Config;
 use serde_json::json;
 
-use super::terminal;
 use crate::{
     agent,
-    kubernetes::{self, cleanup},
+    kubernetes::{self, cleanup, taint_rules},
 };
 
 /// The most failures that are listed, since one cause tends to fail every Node.
@@ -42,11 +42,13 @@ fn prefix(text: &str) -> anyhow::Result<String> {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let report = agent::runtime()?.block_on(async {
+    let (prefix, only) = (&args.prefix.prefix, args.node_name.as_deref());
+    let (report, rules) = agent::runtime()?.block_on(async {
         let client = kubernetes::connect(args.kubeconfig.as_deref()).await?;
-        cleanup::run(client, &args.prefix.prefix, args.node_name.as_deref()).await
+        let report = cleanup::run(client.clone(), prefix, only).await?;
+        anyhow::Ok((report, taint_rules::remove_all(&client, prefix, only).await))
     })?;
-    if let Some(name) = args.node_name {
+    if let Some(name) = only {
         ensure!(report.seen > 0, "there is no Node {name:?}");
     }
     let summary = format!("cleaned {} of {} Nodes", report.cleaned, report.seen);
@@ -56,7 +58,14 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         let (count, lines) = (report.failed.len(), lines.collect::<String>());
         bail!("{summary}, and {count} failed:{lines}");
     }
-    let prefix = args.prefix.prefix;
+    match rules {
+        Ok(0) => {}
+        Ok(count) => writeln!(terminal::out(), "deleted {count} DeviceTaintRules")?,
+        Err(error) => bail!(
+            "{summary}, but cannot delete the DeviceTaintRules: {}",
+            kubernetes::cause(&error)
+        ),
+    }
     let line = format!("{summary}; none has our conditions or our marks under {prefix} now");
     Ok(writeln!(terminal::out(), "{line}")?)
 }

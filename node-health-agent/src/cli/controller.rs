@@ -20,6 +20,9 @@ pub struct Args {
     /// An agent is silent when its pod is not Ready, and it has not written, for this long
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = silent_after)]
     silent_after: Span,
+    /// Keep the scheduler from allocating faulty devices of DRA drivers, by DeviceTaintRules
+    #[arg(long)]
+    taint_devices: bool,
     #[command(flatten)]
     prefix: PrefixArg,
     #[command(flatten)]
@@ -52,6 +55,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         namespace: args.namespace,
         silent_after: args.silent_after,
         prefix: args.prefix.prefix,
+        taint_devices: args.taint_devices,
         http: args.http,
     })
 }

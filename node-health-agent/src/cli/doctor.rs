@@ -2,17 +2,17 @@
 
 use std::{io::Write, path::PathBuf, process::ExitCode};
 
-use node_health_api::{SensorState, SensorStatus, Status};
+use node_health_api::{
+    SensorState, SensorStatus, Status,
+    terminal::{self, Format, Table, verdict},
+};
 use node_health_core::{
     model::LinkPattern,
     signals::{Config, link},
 };
 use serde_json::json;
 
-use super::{
-    run::ClusterArgs,
-    terminal::{self, Format, Table, verdict},
-};
+use super::run::ClusterArgs;
 use crate::{agent, check::Check, config, kubernetes::access, sensors::requirements};
 
 #[derive(clap::Args)]

@@ -8,6 +8,7 @@ mod controller;
 mod doctor;
 mod events;
 mod explain;
+mod history;
 mod import;
 mod install;
 mod nico;
@@ -15,7 +16,6 @@ mod replay;
 mod run;
 mod status;
 mod suggest;
-mod terminal;
 
 use std::{
     io::{self, Write},
@@ -23,6 +23,7 @@ use std::{
 };
 
 use clap::{CommandFactory, Parser, Subcommand};
+use node_health_api::terminal;
 
 /// Detects from kernel events that a Kubernetes node is broken, and reports it.
 #[derive(Parser)]
@@ -56,6 +57,8 @@ enum Command {
     Replay(replay::Args),
     /// Show why an alert fired, or why none has yet
     Explain(explain::Args),
+    /// List the last 1,000 alerts, of this boot and earlier ones
+    History(history::Args),
     /// Check what works on this machine, and say how to fix what does not
     Doctor(doctor::Args),
     /// Remove our conditions, labels and annotations from Nodes
@@ -93,6 +96,7 @@ pub fn main() -> ExitCode {
         Command::Events(args) => events::run(args),
         Command::Replay(args) => replay::run(args),
         Command::Explain(args) => explain::run(args),
+        Command::History(args) => history::run(args),
         Command::Doctor(args) => return doctor::run(args).unwrap_or_else(report),
         Command::Cleanup(args) => cleanup::run(args),
         Command::Import(args) => import::run(args),
@@ -103,20 +107,7 @@ pub fn main() -> ExitCode {
 }
 
 fn report(error: anyhow::Error) -> ExitCode {
-    // A reader such as `head` has closed our output, which is no failure.
-    let io_error = error.downcast_ref::<io::Error>();
-    if io_error.is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
-        return ExitCode::SUCCESS;
-    }
-    // It may quote a file, a server or the agent.
-    for line in format!("node-health: {error:#}").lines() {
-        let _ = writeln!(
-            io::stderr(),
-            "{}",
-            node_health_api::text::clean(line, usize::MAX)
-        );
-    }
-    ExitCode::FAILURE
+    terminal::report("node-health", &error)
 }
 
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {

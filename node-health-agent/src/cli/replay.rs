@@ -10,7 +10,11 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
-use node_health_api::{Alert, Status, text};
+use node_health_api::{
+    Alert, Status,
+    terminal::{self, Format, GOOD, paint, stamped, verdict},
+    text,
+};
 use node_health_core::{
     engine::Engine,
     model::Transition,
@@ -18,7 +22,6 @@ use node_health_core::{
 };
 use smol_str::SmolStr;
 
-use super::terminal::{self, Format, GOOD, paint, stamped, verdict};
 use crate::{
     config,
     recorder::recording::{Line, Reader},

@@ -2,12 +2,14 @@
 
 use std::io::{self, Write};
 
-use node_health_api::{Mode, Status};
+use node_health_api::{
+    Mode, Status,
+    terminal::{self, DOUBTFUL, Table, age, or_dash, paint, verdict},
+};
 
 use super::{
     client::{AgentArgs, TIMEOUT},
     nico,
-    terminal::{self, DOUBTFUL, Table, age, paint, verdict},
 };
 
 #[derive(clap::Args)]
@@ -91,7 +93,15 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
     }
     table.print(out)?;
 
-    let mut table = Table::new(["DEVICE", "KIND", "HEALTH", "LINK", "INTERFACES", "DRIVER"]);
+    let mut table = Table::new([
+        "DEVICE",
+        "KIND",
+        "HEALTH",
+        "LINK",
+        "INTERFACES",
+        "DRIVER",
+        "SWITCH",
+    ]);
     for device in &status.devices {
         table.row([
             &device.id,
@@ -100,6 +110,10 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
             &verdict(device.link.map_or("-", |phase| phase.as_str())),
             or_dash(&device.interfaces.join(",")),
             or_dash(device.driver.as_deref().unwrap_or_default()),
+            &device
+                .neighbor
+                .as_ref()
+                .map_or("-".into(), ToString::to_string),
         ]);
     }
     table.print(out)?;
@@ -110,8 +124,4 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
         table.row([&sensor.name, &state, &lost, &sensor.detail]);
     }
     table.print(out)
-}
-
-fn or_dash(text: &str) -> &str {
-    if text.is_empty() { "-" } else { text }
 }

@@ -3,7 +3,10 @@
 use std::{io::Write, path::Path};
 
 use anyhow::bail;
-use node_health_api::SensorState;
+use node_health_api::{
+    SensorState,
+    terminal::{self, Format},
+};
 use node_health_core::signals::{
     Config,
     link::{self, Speed},
@@ -11,7 +14,6 @@ use node_health_core::signals::{
 };
 use serde_json::{Value, json};
 
-use super::terminal::{self, Format};
 use crate::{agent, sensors::support::pci, sysfs};
 
 /// The order of an entry's keys.

@@ -3,6 +3,7 @@
 mod http;
 mod nodes;
 mod pods;
+mod taints;
 mod watch;
 
 use std::{
@@ -34,6 +35,7 @@ pub struct Options {
     pub silent_after: Span,
     /// With its closing slash.
     pub prefix: String,
+    pub taint_devices: bool,
     pub http: HttpOptions,
 }
 
@@ -49,6 +51,7 @@ struct State {
     contact_limit: Span,
     counts: Counts,
     writes: nodes::Outcomes,
+    devices: nodes::Devices,
 }
 
 impl Shared {
@@ -82,12 +85,19 @@ pub fn run(options: Options) -> anyhow::Result<()> {
         contact_limit: Span(check_interval * 3),
         counts: Counts::default(),
         writes: nodes::Outcomes::default(),
+        devices: nodes::Devices::default(),
     })));
     agent::runtime()?.block_on(async {
         let stop_signal = agent::stop_signal()?;
         let client = kubernetes::connect(options.kubeconfig.as_deref()).await?;
         options.http.serve(http::router(&shared)).await?;
         let (nodes, is_in_doubt) = (Api::all(client.clone()), Sender::new(false));
+        let taints = async {
+            match options.taint_devices {
+                true => taints::run(&client, &options.prefix, &shared).await,
+                false => taints::remove_old(&client, &options.prefix).await,
+            }
+        };
         let tasks = async {
             tokio::join!(
                 check_contact(&client, check_interval, &shared),
@@ -95,6 +105,7 @@ pub fn run(options: Options) -> anyhow::Result<()> {
                 pods::follow_agents(&client, options.namespace.as_deref(), &shared),
                 pods::follow_starts(&client, &is_in_doubt, &shared),
                 decide(&nodes, &options.prefix, &is_in_doubt, &shared),
+                taints,
             )
         };
         tokio::select! {

@@ -9,10 +9,10 @@ use kube::{
 use node_health_api::{
     conditions,
     fleet::{self, AGENT_SILENT},
-    summary,
+    summary::{self, Summary},
 };
 use node_health_core::{
-    fleet::{Failures, Input, NodeReport, Write},
+    fleet::{Failures, Input, NodeReport, Write, taints::Withdrawn},
     model::{BootTime, Span},
 };
 use serde_json::json;
@@ -43,19 +43,58 @@ pub struct Outcomes {
     logged_at: Option<BootTime>,
 }
 
+/// What the agents have withdrawn.
+#[derive(Debug, Default)]
+pub struct Devices {
+    pub withdrawn: Withdrawn,
+    pub is_listed: bool,
+    /// Since the taint rules were last compared with it.
+    pub changed: bool,
+}
+
+impl Devices {
+    fn set(&mut self, node: SmolStr, summary: Option<&str>) {
+        let ranges = summary.map(|it| Summary::parse(it).ok().map(|it| it.withdrawn));
+        let ranges = ranges.filter(|it| it.as_ref().is_none_or(|it| !it.is_empty()));
+        self.changed |= self.withdrawn.get(&node) != ranges.as_ref();
+        match ranges {
+            Some(ranges) => self.withdrawn.insert(node, ranges),
+            None => self.withdrawn.remove(&node),
+        };
+    }
+}
+
 pub async fn follow(nodes: &Api<Node>, prefix: &str, shared: &Shared) {
     let name = |node: &Node| SmolStr::from(node.name_any());
+    let key = format!("{prefix}{}", summary::ANNOTATION);
+    let apply = |node: &Node| {
+        shared.lock().devices.set(name(node), node.annotation(&key));
+        shared.observe(Input::Node(name(node), report(node, prefix)));
+    };
     let mut listed = BTreeSet::new();
     let handle = |event| match event {
-        Some(Event::Init) => listed.clear(),
+        Some(Event::Init) => {
+            listed.clear();
+            shared.lock().devices = Devices::default();
+        }
         Some(Event::InitApply(node)) => {
             listed.insert(name(&node));
-            shared.observe(Input::Node(name(&node), report(&node, prefix)));
+            apply(&node);
         }
-        Some(Event::InitDone) => shared.observe(Input::NodesListed(std::mem::take(&mut listed))),
-        Some(Event::Apply(node)) => shared.observe(Input::Node(name(&node), report(&node, prefix))),
-        Some(Event::Delete(node)) => shared.observe(Input::NodeGone(name(&node))),
-        None => shared.observe(Input::WatchLost),
+        Some(Event::InitDone) => {
+            shared.observe(Input::NodesListed(std::mem::take(&mut listed)));
+            let devices = &mut shared.lock().devices;
+            (devices.is_listed, devices.changed) = (true, true);
+        }
+        Some(Event::Apply(node)) => apply(&node),
+        Some(Event::Delete(node)) => {
+            shared.lock().devices.set(name(&node), None);
+            shared.observe(Input::NodeGone(name(&node)));
+        }
+        None => {
+            shared.lock().devices.is_listed = false;
+            shared.observe(Input::WatchLost);
+        }
     };
     watch::follow(nodes.clone(), Config::default(), "watch the Nodes", handle).await;
 }

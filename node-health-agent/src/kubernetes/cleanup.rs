@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::{
     Backoff, cause, limited,
-    marks::{FROM_OTHERS, Marks, Ownership},
+    marks::{Marks, Ownership, is_message},
     node::{self, Node},
     obsolete,
 };
@@ -70,11 +70,9 @@ fn removal(node: &Node, prefix: &str) -> Option<Value> {
         ..Ownership::default()
     };
     let mut present = Marks::on(node, &ownership);
-    for key in FROM_OTHERS.map(|name| format!("{prefix}{name}")) {
-        if let Some(value) = node.annotation(&key) {
-            present.annotations.insert(key, value.into());
-        }
-    }
+    let is_message = |key: &str| key.strip_prefix(prefix).is_some_and(is_message);
+    let messages = Marks::select(node, |_| false, |_, _| false, is_message);
+    present.annotations.extend(messages.annotations);
     let obsolete = obsolete::find(node, prefix, &[], &BTreeSet::new());
     present.conditions.extend(obsolete.conditions);
     present.labels.extend(obsolete.labels);

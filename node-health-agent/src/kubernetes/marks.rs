@@ -10,6 +10,7 @@ use node_health_api::{
     Alert, ConditionStatus, Mode, Status,
     conditions::{self, POD_SANDBOX_PROBLEM},
     fleet::{self, AGENT_SILENT},
+    request::{REPLY, REQUEST, SILENCE_UNTIL},
     summary, text,
 };
 use node_health_core::{engine::verdict, signals::Config};
@@ -22,12 +23,13 @@ use super::{
 };
 use crate::identity::stable_hash;
 
-/// Annotations that operators set, after the prefix.
-pub const SILENCE_UNTIL: &str = "silence-until";
+/// An annotation that operators set, after the prefix.
 pub const CLEAR: &str = "clear";
 
-/// The annotations under our prefix that an agent reads, and does not write.
-pub const FROM_OTHERS: [&str; 3] = [SILENCE_UNTIL, CLEAR, fleet::ANNOTATION];
+/// Whether the annotation of this name after the prefix is a message to or from an agent, and no mark.
+pub fn is_message(name: &str) -> bool {
+    [SILENCE_UNTIL, CLEAR, fleet::ANNOTATION, REPLY].contains(&name) || name.starts_with(REQUEST)
+}
 
 /// The value of a device's label, and of most conditions' labels.
 pub const UNHEALTHY: &str = "unhealthy";

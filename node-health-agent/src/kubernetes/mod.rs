@@ -2,6 +2,7 @@
 //! and do no I/O.
 
 pub mod access;
+mod answers;
 pub mod cleanup;
 mod denied;
 pub mod election;
@@ -15,6 +16,7 @@ pub mod pods;
 mod publisher;
 pub mod requests;
 mod summary;
+pub mod taint_rules;
 #[cfg(test)]
 mod tests;
 mod throttle;
@@ -93,7 +95,7 @@ pub fn start(client: Client, node_name: String, id: SmolStr, hub: &Handle, obsol
 }
 
 /// Runs a request within the time limit.
-async fn limited<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
+pub(crate) async fn limited<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
     let late = |_| kube::Error::Service(format!("no answer in {REQUEST_LIMIT:?}").into());
     timeout(REQUEST_LIMIT, request).await.map_err(late)?
 }

@@ -8,7 +8,10 @@ use kube::{
     api::{ObjectMeta, Patch, PatchParams},
     core::ClusterResourceScope,
 };
-use node_health_api::fleet::{self, Fleet};
+use node_health_api::{
+    fleet::{self, Fleet},
+    request::REQUEST,
+};
 use serde::{Deserialize, Deserializer, Serialize, de::IgnoredAny};
 use serde_json::Value;
 
@@ -20,8 +23,8 @@ pub struct Node {
     pub metadata: ObjectMeta,
     pub conditions: Vec<NodeCondition>,
     pub ours: Written,
-    /// For each annotation named `clear`, under any prefix: when its writer last wrote to the Node.
-    pub clear_written: BTreeMap<String, Timestamp>,
+    /// For each annotation named `clear` and each request, under any prefix: when its writer last wrote to the Node.
+    pub written: BTreeMap<String, Timestamp>,
 }
 
 /// The names of what our field manager has written, by the Node's `managedFields`.
@@ -147,9 +150,10 @@ impl From<Wire> for Node {
             Some((key.clone(), times.max()??))
         };
         let keys = metadata.annotations.iter().flat_map(BTreeMap::keys);
-        let clear = keys.filter(|key| key.rsplit('/').next() == Some(super::marks::CLEAR));
+        let is_command = |name: &str| name == super::marks::CLEAR || name.starts_with(REQUEST);
+        let commands = keys.filter(|key| key.rsplit('/').next().is_some_and(is_command));
         Self {
-            clear_written: clear.filter_map(written).collect(),
+            written: commands.filter_map(written).collect(),
             metadata: ObjectMeta {
                 name: metadata.name,
                 resource_version: metadata.resource_version,

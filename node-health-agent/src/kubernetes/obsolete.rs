@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     describe,
-    marks::{self, FROM_OTHERS, Marks},
+    marks::{self, Marks},
     node::{self, Node},
     watch::{NodeWatch, update},
 };
@@ -47,7 +47,7 @@ pub fn find(node: &Node, prefix: &str, stored: &[SmolStr], site: &BTreeSet<SmolS
             .is_some_and(|it| !marks::is_label(it))
     });
     marks.annotations.retain(|key, _| {
-        let is_known = |name| marks::is_annotation(name) || FROM_OTHERS.contains(&name);
+        let is_known = |name| marks::is_annotation(name) || marks::is_message(name);
         key.strip_prefix(prefix).is_some_and(|name| !is_known(name))
     });
     marks

@@ -158,8 +158,14 @@ impl Planner {
                     };
                 }
             }
-            let summary =
-                summary::encode(&alerts, config, &self.election.id, shown.as_ref(), now.wall);
+            let summary = summary::encode(
+                &alerts,
+                &status.devices,
+                config,
+                &self.election.id,
+                shown.as_ref(),
+                now.wall,
+            );
             wanted.annotations.insert(key, summary);
         }
         self.denied.set_apart(&mut wanted, &mut present, now);

@@ -6,7 +6,7 @@ use smol_str::SmolStr;
 use tokio::time::sleep;
 
 use super::{
-    Backoff, cause, describe,
+    Backoff, answers, cause, describe,
     marks::MAX_DEVICE_LABELS,
     node::{self, Node},
     obsolete,
@@ -26,6 +26,7 @@ pub async fn run(client: Client, name: String, id: SmolStr, hub: Handle, stored:
         write(&nodes, &name, id, &watch, &hub),
         obsolete::remove(&nodes, &name, &watch, &hub, stored),
         requests::forward(&nodes, &name, &watch, &hub),
+        answers::run(&nodes, &name, &watch, &hub),
     );
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use kube::Api;
-use node_health_api::{AlertId, Mode, text};
+use node_health_api::{AlertId, Mode, request::SILENCE_UNTIL, text};
 use node_health_core::{
     model::{ClearRequest, MAX_ID_BYTES, Span},
     signals::{Fact, NodeView, catalog},
@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::{
     Backoff, describe,
-    marks::{CLEAR, SILENCE_UNTIL},
+    marks::CLEAR,
     node::{self, Node},
     watch::{NodeWatch, update},
 };
@@ -48,7 +48,7 @@ impl Reading {
         let key = format!("{prefix}{CLEAR}");
         if let Some(value) = node.annotation(&key) {
             let (ids, problem) = parse_ids(value);
-            let written = node.clear_written.get(&key).copied();
+            let written = node.written.get(&key).copied();
             reading.view.clear = Some(ClearRequest { ids, written });
             reading.bad_clear = problem.map(|problem| format!("{key}: {problem}"));
         }

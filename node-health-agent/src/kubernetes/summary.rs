@@ -1,8 +1,10 @@
 //! The annotation `summary`, as this agent publishes it.
 
+use std::collections::BTreeSet;
+
 use jiff::Timestamp;
 use node_health_api::{
-    Alert,
+    Alert, Device, Mode, PciAddress, PciRange,
     summary::{Summary, SummaryAlert, VERSION},
 };
 use node_health_core::signals::{
@@ -14,6 +16,7 @@ use node_health_core::signals::{
 /// so outlasts a restart of the agent.
 pub fn encode(
     alerts: &[Alert],
+    devices: &[Device],
     config: &Config,
     agent: &str,
     present: Option<&Summary>,
@@ -36,6 +39,8 @@ pub fn encode(
             since: Timestamp::from_second(since.as_second()).unwrap_or(since),
             signature: alert.signature.clone(),
             softened: alert.softened,
+            caused_by: alert.caused_by.clone(),
+            neighbor: alert.neighbor.clone(),
         }
     };
     // The last are left out if there are too many, and the controller needs the sandbox alerts.
@@ -46,8 +51,39 @@ pub fn encode(
         window_seconds: config.sandbox.window.0.as_secs_f64().ceil() as u32,
         observe_only: config.observe_only,
         agent: Some(agent.into()),
+        withdrawn: match config.mode() {
+            Mode::Active => withdrawn(alerts, devices),
+            _ => Vec::new(),
+        },
         alerts: first.into_iter().chain(rest).map(published).collect(),
         omitted: None,
     };
     summary.encode()
+}
+
+/// VFs come last, since what does not fit is left off the end. `alerts` may have cleared, and be held.
+fn withdrawn(alerts: &[Alert], devices: &[Device]) -> Vec<PciRange> {
+    let held: BTreeSet<_> = alerts
+        .iter()
+        .filter(|it| it.withdraws_device())
+        .map(|it| &it.target)
+        .collect();
+    let is_vf = |device: &&Device| {
+        device
+            .pci
+            .as_ref()
+            .is_some_and(|it| it.is_virtual_function())
+    };
+    let (vfs, others): (Vec<_>, Vec<_>) = devices
+        .iter()
+        .filter(|it| !it.offered || held.contains(&it.id))
+        .partition(is_vf);
+    let mut ranges = Vec::new();
+    for devices in [others, vfs] {
+        let mut addresses: Vec<PciAddress> =
+            devices.iter().filter_map(|it| it.id.parse().ok()).collect();
+        addresses.sort_unstable();
+        ranges.extend(PciRange::covering(&addresses));
+    }
+    ranges
 }

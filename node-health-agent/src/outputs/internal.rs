@@ -1,4 +1,4 @@
-//! What only the command line asks for: the full status, the event stream and explanations.
+//! What only the command line asks for: the full status, the event stream, explanations and the history.
 
 use std::time::Duration;
 
@@ -55,6 +55,10 @@ impl Cli for Service {
 
     async fn explain(&self, _: Request<Nothing>) -> tonic::Result<Response<Json>> {
         json(&self.hub.explain().await).map(Response::new)
+    }
+
+    async fn history(&self, _: Request<Nothing>) -> tonic::Result<Response<Json>> {
+        json(&self.hub.visit(|hub| hub.engine.history()).await).map(Response::new)
     }
 }
 

@@ -30,6 +30,7 @@ macro_rules! sensors {
 sensors! {
     link,
     carrier,
+    lldp,
     transmit,
     devlink,
     rdma,

@@ -8,14 +8,15 @@ use node_health_agent::{
     agent,
     cli::Cli,
     hub::{Hub, Notice},
-    kubernetes::marks::{CLEAR, Marks, SILENCE_UNTIL},
+    kubernetes::marks::{CLEAR, Marks},
     outputs::{grpc, log, metrics, socket::Socket},
     recorder::{Recorder, recording::Line},
 };
 use node_health_api::{
     Action, ConditionStatus, DeviceKind, Health, Mode, NodeState, Phase, SensorState, Severity,
-    Softened, conditions,
+    Softened, Status, conditions,
     fleet::{self, Fleet, Word},
+    request::SILENCE_UNTIL,
     summary::{self, Summary},
 };
 use node_health_core::{
@@ -129,8 +130,8 @@ impl Names {
     fn fleet(&mut self) {
         let at = "2026-01-01T00:00:00Z";
         let alert = json!({"id": "A", "target": "t", "severity": "warning", "action": "none",
-            "since": at, "signature": "s", "softened": "shared"});
-        let summary = json!({"version": 1, "windowSeconds": 1, "observeOnly": true, "alerts": [alert], "omitted": 1});
+            "since": at, "signature": "s", "softened": "shared", "causedBy": "B", "neighbor": {"system": "s", "port": "p"}});
+        let summary = json!({"version": 1, "windowSeconds": 1, "observeOnly": true, "alerts": [alert], "omitted": 1, "withdrawn": ["01:00.0"]});
         self.fields(
             "json summary",
             "",
@@ -178,6 +179,16 @@ impl Names {
             engine.step(&Observation { at, fact });
         }
         self.verdicts(&engine);
+
+        let mut status = json!(engine.status());
+        for list in ["alerts", "devices"] {
+            status[list][0]["neighbor"] = json!({"system": "s", "port": "p"});
+        }
+        self.fields(
+            "json status",
+            "",
+            &json!(serde_json::from_value::<Status>(status).unwrap()),
+        );
     }
 
     fn verdicts(&mut self, engine: &Engine) {
@@ -263,6 +274,7 @@ impl Names {
             self.add("json events", keys.map(|key| format!(".{key}")));
         }
         self.fields("json status", "", &ask("status -o json").await[0]);
+        self.fields("json history", "", &ask("history -o json").await[0]);
         self.fields("json nico", "", &ask("status -o nico").await[0]);
     }
 
@@ -292,6 +304,7 @@ async fn printed(words: &str) -> Vec<Value> {
 fn no_public_name_comes_or_goes_unnoticed() {
     let mut names = Names::default();
     names.flags("node-health", &Cli::command());
+    names.flags("kubectl node-health", &kubectl_node_health::Cli::command());
     names.protos();
     names.words();
     names.fleet();

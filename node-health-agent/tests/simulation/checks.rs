@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use node_health_agent::kubernetes::{marks::FROM_OTHERS, node::Node};
+use node_health_agent::kubernetes::{marks::is_message, node::Node};
 use node_health_api::{
     Alert, ConditionStatus, Health, Mode, NodeState, SensorState, Status,
     conditions::{NETWORK_LINK_PROBLEM, OPERATOR_ALERT, PCIE_PROBLEM, POD_SANDBOX_PROBLEM},
@@ -342,7 +342,7 @@ impl World {
         let labels: BTreeSet<_> = labels.map(String::from).collect();
         if status.mode != Mode::Active {
             let annotations = node.metadata.annotations.iter().flatten();
-            let is_ours = |key: &str| !FROM_OTHERS.iter().any(|name| key.ends_with(name));
+            let is_ours = |key: &str| !key.rsplit('/').next().is_some_and(is_message);
             let annotations = annotations.filter(|(key, _)| is_ours(key)).count();
             let left = (node.conditions.len() - 1, labels.len(), annotations);
             assert_eq!(left, (0, 0, 0), "switched off, yet: {:#}", self.api.node);

@@ -98,6 +98,7 @@ fn describe(inventory: &Inventory, config: &Config, alerted: &BTreeSet<&Target>)
         driver: None,
         link: None,
         carrier_losses: None,
+        neighbor: None,
         at_fault: false,
         pci: None,
     };
@@ -128,7 +129,15 @@ fn describe(inventory: &Inventory, config: &Config, alerted: &BTreeSet<&Target>)
             device.driver.clone_from(&link.identity.driver);
         }
         let rank = |phase: &Phase| (*phase != Phase::Down, *phase);
-        device.link = device.link.into_iter().chain([link.phase]).min_by_key(rank);
+        let is_worst = device
+            .link
+            .is_none_or(|other| rank(&link.phase) < rank(&other));
+        if is_worst {
+            device.link = Some(link.phase);
+        }
+        if link.neighbor.is_some() && (is_worst || device.neighbor.is_none()) {
+            device.neighbor.clone_from(&link.neighbor);
+        }
         let losses = device.carrier_losses.get_or_insert(0);
         *losses = losses.saturating_add(link.counted_losses);
     }

@@ -1,4 +1,4 @@
-//! Makes an alert of a target's findings: applies the config's switches and overrides, redundancy and silence.
+//! Makes an alert of a target's findings: applies the config's switches and overrides, redundancy, silence and history.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
@@ -9,11 +9,14 @@ use node_health_api::{
 };
 use smol_str::SmolStr;
 
-use super::causes::Causes;
+use super::{
+    causes::Causes,
+    history::{History, NOT_CURED},
+};
 use crate::{
     model::{AlertKind, Finding, Subject},
     rules::{AlertName, Entry, Origin},
-    signals::{Config, Inventory, catalog, gpu::GPU_FAULT},
+    signals::{Config, Inventory, catalog, gpu::GPU_FAULT, link::Links},
 };
 
 /// A rule's own message may name a device or quote the kernel.
@@ -26,6 +29,7 @@ pub struct Grading<'a> {
     pub inventory: &'a Inventory,
     pub sensors: &'a BTreeMap<SmolStr, SensorStatus>,
     pub causes: &'a Causes,
+    pub history: &'a History,
     pub silenced: bool,
     /// The silence is the Node's, which may have had it before the agent could read that.
     pub silenced_on_node: bool,
@@ -53,9 +57,9 @@ impl Grading<'_> {
             let critical = set_severity.unwrap_or(finding.severity) == Severity::Critical;
             let softened =
                 is_graded.then(|| self.softened(kind, &subject, finding, critical, entry));
-            (finding, softened.flatten())
+            (finding, softened.flatten(), subject)
         });
-        let (finding, softened) = graded.min_by_key(|(it, softened)| {
+        let (finding, softened, subject) = graded.min_by_key(|(it, softened, _)| {
             (
                 Reverse(it.severity),
                 *softened,
@@ -69,18 +73,32 @@ impl Grading<'_> {
         let cause = kind.and_then(|kind| self.causes.of(kind, target, self.inventory));
         // A GPU that is worn out stays so, whatever else befalls it.
         let cause = cause.filter(|_| name.id != GPU_FAULT.id || finding.action != Action::Repair);
-        let (action, message) = match cause {
-            Some((at, (id, action))) => {
-                // A message says what happened, and after a semicolon what to try.
-                let what = finding.message.split("; ").next().unwrap_or_default();
-                let is_worn_out = name.id == "DiskFailing" && finding.action == Action::Repair;
-                let action = if is_worn_out { finding.action } else { *action };
-                (action, format!("{what}; the cause is {id} on {at}"))
-            }
-            None => (finding.action, finding.message.clone()),
+        let action = cause.map_or(finding.action, |(_, (_, action))| {
+            let is_worn_out = name.id == "DiskFailing" && finding.action == Action::Repair;
+            if is_worn_out { finding.action } else { *action }
+        });
+        let action = set_action.unwrap_or(action);
+        let since = before.map_or(finding.began.unwrap_or(self.now), |alert| alert.since);
+        let (root, root_target) = cause.map_or((&name.id, target), |(at, (id, _))| (id, at));
+        let is_incurable = matches!(action, Action::Reset | Action::Reboot)
+            && name.origin != Origin::Operator
+            && self.history.is_incurable(root, root_target, since);
+        let action = if is_incurable { Action::Repair } else { action };
+
+        // A message says what happened, and after a semicolon what to try.
+        let what = || finding.message.split("; ").next().unwrap_or_default();
+        let is_of_cable =
+            cause.is_none() && kind.is_some_and(|it| Links::CABLE_FAULTS.contains(&it.id));
+        let link = is_of_cable
+            .then(|| self.inventory.links.cabled(&subject))
+            .flatten();
+        let message = match (cause, link) {
+            (Some(_), _) => format!("{}; the cause is {root} on {root_target}", what()),
+            _ if is_incurable => format!("{}; {NOT_CURED}", what()),
+            (_, Some(link)) => link.locate(finding.message.clone()),
+            _ => finding.message.clone(),
         };
         let critical = severity == Severity::Critical;
-        let action = set_action.unwrap_or(action);
         let built_in = || SmolStr::new_static(kind.map_or(OPERATOR_ALERT, |it| it.condition).name);
         let condition = rule.map_or_else(built_in, |rule| rule.condition.clone());
         let fixed_message = kind
@@ -101,7 +119,7 @@ impl Grading<'_> {
             target: target.clone(),
             severity,
             action,
-            since: before.map_or(finding.began.unwrap_or(self.now), |alert| alert.since),
+            since,
             message: match entry.parts.len() - 1 {
                 0 => message,
                 others => format!("{message} ({others} more on this device)"),
@@ -115,6 +133,7 @@ impl Grading<'_> {
             signature: finding.signature.clone(),
             softened,
             caused_by: cause.map(|(_, (id, _))| id.clone()),
+            neighbor: link.and_then(|link| link.neighbor.clone()),
             from_rule: rule.is_some(),
             reboot_for_reset: action == Action::Reset && self.config.gpu.reboot_for_reset,
         })

@@ -9,6 +9,7 @@ mod causes;
 mod commands;
 mod devices;
 mod grading;
+mod history;
 mod node;
 mod operator;
 mod restore;
@@ -27,12 +28,15 @@ use std::{
 
 use jiff::Timestamp;
 use node_health_api::{
-    Alert, Condition, ConditionStatus, SensorState, SensorStatus, Status, Target, conditions,
+    Alert, Condition, ConditionStatus, Occurrence, SensorState, SensorStatus, Status, Target,
+    conditions,
 };
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use self::{causes::Causes, grading::Grading, node::Clearing, operator::Operator};
+use self::{
+    causes::Causes, grading::Grading, history::History, node::Clearing, operator::Operator,
+};
 use crate::{
     model::{AlertKind, BootTime, Moment, Renames, Span, Step, Transition},
     rules::{AlertTable, Timers},
@@ -81,6 +85,7 @@ pub struct Engine {
     #[serde(rename = "board")]
     alerts: AlertTable,
     causes: Causes,
+    history: History,
     timers: Timers,
     /// Each condition's status, and when it last changed.
     conditions: BTreeMap<SmolStr, (ConditionStatus, Timestamp)>,
@@ -149,6 +154,17 @@ impl Engine {
         pending.collect()
     }
 
+    /// The last alerts, of this boot and earlier ones, oldest first.
+    pub fn history(&self) -> Vec<Occurrence> {
+        self.history.list(self.alerts.alerts())
+    }
+
+    /// The watched links of a device.
+    pub fn links_of(&self, target: &Target) -> Vec<link::Link> {
+        let ports = self.inventory.links.ports(target);
+        ports.map(|(_, link)| link.clone()).collect()
+    }
+
     /// It takes time in proportion to the devices, so call it only after a step that `changed`.
     pub fn status(&self) -> Status {
         let mut alerts: Vec<_> = self.alerts.alerts().cloned().collect();
@@ -194,6 +210,8 @@ impl Engine {
             self.now = to.at(time.max(self.now.boot));
             if owner == Links::TIMER_OWNER {
                 self.update_links(step, |links, cx| links.on_timer(&subject, cx));
+            } else if owner == Links::NEIGHBOR_TIMER_OWNER {
+                self.update_links(step, |links, cx| links.on_neighbor_timer(&subject, cx));
             } else if owner == bounds::TIMER_OWNER {
                 self.set_over_bound(&subject.target, None, step);
             } else {
@@ -254,6 +272,7 @@ impl Engine {
                     self.set_over_bound(link::SENSOR.name, bound, step);
                 }
             }
+            Fact::Lldp(fact) => self.update_links(step, |links, cx| links.on_lldp(fact, cx)),
             Fact::Rdma(fact) => {
                 let renames = self.inventory.pci.rdma.on_fact(fact, step);
                 self.rename(renames, step);
@@ -393,11 +412,16 @@ impl Engine {
             inventory: &self.inventory,
             sensors: &self.sensors,
             causes: &self.causes,
+            history: &self.history,
             silenced: self.operator.silence.is_some(),
             silenced_on_node: self.node_is_known && self.operator.annotated_silence.is_some(),
         };
         let make = |(target, name): &_, entry: &_| grading.alert(target, name, entry);
-        if self.alerts.update(make, self.node_is_known, step) && self.is_ready() {
+        let earlier = step.transitions.len();
+        let conditions_changed = self.alerts.update(make, self.node_is_known, step);
+        self.history
+            .note(&step.transitions[earlier..], self.now.wall);
+        if conditions_changed && self.is_ready() {
             let config = Arc::clone(&self.config);
             config
                 .conditions()

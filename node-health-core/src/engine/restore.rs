@@ -9,11 +9,13 @@ use super::Engine;
 use crate::signals::Config;
 
 /// The maps and lists of the state whose items can be left out one by one, innermost first.
-const COLLECTIONS: [&[&str]; 8] = [
+const COLLECTIONS: [&[&str]; 10] = [
     &["board", "entries"],
     &["board"],
     &["conditions"],
     &["detectors"],
+    &["history", "ended"],
+    &["history"],
     &["inventory"],
     &["operator"],
     &["sensors"],

@@ -34,7 +34,10 @@ impl Engine {
         }
         // An operator's alerts and silence stay: a new mainboard has another id too.
         if moved {
-            self.inventory = Default::default();
+            (self.inventory, self.history) = Default::default();
+        } else if rebooted {
+            self.history
+                .reboot(self.alerts.alerts(), self.now.wall, at.wall);
         }
         self.inventory
             .boots

@@ -185,6 +185,7 @@ mod tests {
         let secret = format!("secret-namespace/pod-{} at 10.1.2.3", rng.u32(..));
         Alert {
             caused_by: None,
+            neighbor: None,
             from_rule: false,
             reboot_for_reset: false,
             id: kind.id.into(),

@@ -5,6 +5,7 @@
 
 mod report;
 mod silence;
+pub mod taints;
 #[cfg(test)]
 mod tests;
 mod words;

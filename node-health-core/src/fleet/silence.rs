@@ -15,7 +15,7 @@ use super::{Settings, report::NodeReport};
 use crate::model::{BootTime, Moment, Span};
 
 /// Agents write a heartbeat at least every 40 minutes.
-const HEARTBEAT_OVERDUE: Span = Span::mins(45);
+const HEARTBEAT_OVERDUE: Span = Span(node_health_api::fleet::HEARTBEAT_OVERDUE);
 
 /// How long an agent whose heartbeat is overdue has to answer.
 const OVERDUE_PATIENCE: Span = Span::secs(30);

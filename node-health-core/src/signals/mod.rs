@@ -14,6 +14,7 @@ macro_rules! with_signals {
     ($then:ident) => {
         $then! {
             link: Link(LinkFact), links: LinksConfig;
+            lldp: Lldp(LldpFact);
             transmit: #[serde(rename(serialize = "hardware"))] Transmit(TransmitFact);
             devlink: #[serde(rename(serialize = "hardware"))] Devlink(DevlinkFact);
             rdma: #[serde(rename(serialize = "hardware"))] Rdma(RdmaFact),

@@ -22,6 +22,9 @@ fn the_demo_shows_each_fault_and_its_recovery() {
         "LinkDownCleared",
         "SandboxWedgedCleared",
         "Times run from",
+        "eth2 has no carrier; it was on leaf-7 port Ethernet12",
+        "4 nodes: 2 unhealthy",
+        "node-1 node-2",
     ] {
         demo.wait_line(text);
     }

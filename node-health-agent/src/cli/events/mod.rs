@@ -13,6 +13,7 @@ use std::{
 use anyhow::Context;
 use clap::builder::PossibleValuesParser;
 use futures_util::{FutureExt, StreamExt};
+use node_health_api::terminal::{self, Format};
 use node_health_core::{
     model::Span,
     signals::{Fact, catalog},
@@ -20,10 +21,7 @@ use node_health_core::{
 use tokio::io::{Interest, unix::AsyncFd};
 
 use self::{filter::Filter, record::Recording};
-use super::{
-    client::AgentArgs,
-    terminal::{self, Format},
-};
+use super::client::AgentArgs;
 use crate::{agent, recorder::recording::Line};
 
 #[derive(clap::Args)]

@@ -3,11 +3,12 @@
 use std::io::Write;
 
 use jiff::Timestamp;
-use node_health_api::text;
+use node_health_api::{
+    terminal::{BAD, Format, json_line, paint, stamped},
+    text,
+};
 use node_health_core::{model::FactSummary, signals::Observation};
 use serde_json::json;
-
-use crate::cli::terminal::{BAD, Format, json_line, paint, stamped};
 
 pub fn event(
     out: &mut impl Write,

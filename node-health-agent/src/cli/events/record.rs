@@ -8,8 +8,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use node_health_api::terminal::json_line;
 
-use crate::{cli::terminal::json_line, recorder::recording::Line};
+use crate::recorder::recording::Line;
 
 pub struct Recording {
     file: BufWriter<File>,

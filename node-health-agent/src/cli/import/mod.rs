@@ -9,11 +9,10 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use node_health_api::{Severity, text};
+use node_health_api::{Severity, terminal, text};
 use node_health_core::signals::site::Rule;
 
 use self::convert::Converter;
-use super::terminal;
 use crate::config;
 
 #[derive(clap::Subcommand)]

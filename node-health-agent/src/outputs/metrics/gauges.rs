@@ -77,7 +77,27 @@ fn alerts(status: &Status, page: &mut Page) -> fmt::Result {
     let unique = each.filter(|values| written.insert(*values));
     let each = unique.map(|values| (values, flag(true)));
     let labels = ["id", "target", "severity", "action", "signature"];
-    page.family("alert", "1 for each standing alert.", labels, each)
+    page.family("alert", "1 for each standing alert.", labels, each)?;
+
+    let each = status.alerts.iter().filter_map(|alert| {
+        let neighbor = alert.neighbor.as_ref()?;
+        Some((
+            [
+                &*alert.id,
+                &*alert.target,
+                &*neighbor.system,
+                &*neighbor.port,
+            ],
+            flag(true),
+        ))
+    });
+    let help = "1 for each standing alert that names a switch port.";
+    page.family(
+        "alert_neighbor",
+        help,
+        ["id", "target", "switch", "port"],
+        each,
+    )
 }
 
 fn devices(status: &Status, page: &mut Page) -> fmt::Result {

@@ -41,6 +41,7 @@ fn nic(id: &str, health: Health) -> Device {
         driver: None,
         link: None,
         carrier_losses: Some(0),
+        neighbor: None,
         at_fault: false,
         pci: id
             .parse()

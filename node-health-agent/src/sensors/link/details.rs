@@ -1,4 +1,5 @@
-//! Polls what the kernel sends no event for: detached NICs, and the addresses and LACP state of bonds.
+//! Polls what the kernel sends no event for: detached NICs, the addresses and LACP state of bonds,
+//! and what `ports.rs` reads.
 
 use std::{
     collections::BTreeSet, ffi::OsStr, fs, os::unix::ffi::OsStrExt, path::Path, sync::Arc,
@@ -6,13 +7,15 @@ use std::{
 };
 
 use node_health_core::signals::link::{DetailsInterest, LacpMember, LinkDetails, LinkFact};
+use tokio::{sync::Notify, time::sleep};
 
-use super::interface::Interface;
+use super::ports::Ports;
 use crate::{
     sensors::{
         Stopped,
         support::{
             Poller, SensorHandle,
+            interface::Interface,
             netlink::{Socket, number},
         },
     },
@@ -25,20 +28,36 @@ const POLL_WITH_BONDS: Duration = Duration::from_secs(5);
 /// Used while a NIC is detached, to tell a reset from dead firmware.
 const FAST_POLL: Duration = Duration::from_secs(1);
 
+/// From a link event to the next reading, so that the verdict is out first, and a storm costs little.
+const AFTER_EVENT: Duration = Duration::from_secs(1);
+
 /// The bits of a member's LACP state that say that no partner has been heard: Defaulted and Expired.
 const NO_PARTNER: u8 = 0x40 | 0x80;
 
 /// The kernel stacks links no deeper than this.
 const MAX_DEPTH: usize = 8;
 
-pub async fn run(handle: &SensorHandle) -> Stopped {
+/// `link_event` tells that a link may have a new reason.
+pub async fn run(handle: &SensorHandle, link_event: &Notify) -> Stopped {
     let mut requests = handle.hub.requests.subscribe::<DetailsInterest>();
     let mut sent = Default::default();
     loop {
         let interest = requests.latest();
         let idle = interest == DetailsInterest::default();
-        let source = (Socket::open(None)?, interest.clone());
-        let mut poller = Poller::new("asking the NICs' drivers", source, |it| read(&it.0, &it.1));
+        let source = (
+            Socket::open(None)?,
+            interest.clone(),
+            Ports::new(interest.ports.clone()),
+        );
+        let mut poller = Poller::new(
+            "asking the NICs' drivers",
+            source,
+            |(socket, interest, ports)| {
+                let mut details = read(socket, interest);
+                ports.read(socket, &mut details);
+                details
+            },
+        );
         loop {
             let details = if idle {
                 LinkDetails::default()
@@ -57,6 +76,7 @@ pub async fn run(handle: &SensorHandle) -> Stopped {
             tokio::select! {
                 changed = poller.changed(every), if !idle => changed?,
                 () = requests.changed() => break,
+                () = async { link_event.notified().await; sleep(AFTER_EVENT).await } => break,
             }
         }
     }

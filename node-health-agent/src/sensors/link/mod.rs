@@ -3,8 +3,8 @@
 
 mod details;
 mod identity;
-mod interface;
 mod message;
+mod ports;
 mod source;
 mod survey;
 mod tuning;
@@ -15,7 +15,7 @@ use anyhow::Context;
 use futures_util::{FutureExt, future::OptionFuture};
 use node_health_api::SensorState::{self, Active, Degraded};
 use node_health_core::signals::link::{LinkFact, LinkInterest, SENSOR};
-use tokio::{task::unconstrained, time::sleep};
+use tokio::{sync::Notify, task::unconstrained, time::sleep};
 
 use self::{
     source::{Events, Netlink, Probe, Source},
@@ -28,7 +28,11 @@ use super::{
 
 pub const TASK: SensorTask = SensorTask {
     sensor: SENSOR,
-    hooks: &["socket filter on rtnetlink", "ethtool's monitor group"],
+    hooks: &[
+        "socket filter on rtnetlink",
+        "ethtool's monitor group",
+        "ethtool's link state and FEC counters",
+    ],
     checks: Vec::new,
     run: |handle| Box::pin(run(handle)),
 };
@@ -37,19 +41,20 @@ pub const TASK: SensorTask = SensorTask {
 const SURVEY_POLL: Duration = Duration::from_secs(30);
 
 async fn run(handle: &SensorHandle) -> Stopped {
+    let link_event = Notify::new();
     tokio::select! {
-        stopped = listen(handle) => stopped,
-        stopped = details::run(handle) => stopped,
+        stopped = listen(handle, &link_event) => stopped,
+        stopped = details::run(handle, &link_event) => stopped,
     }
 }
 
-async fn listen(handle: &SensorHandle) -> Stopped {
+async fn listen(handle: &SensorHandle, link_event: &Notify) -> Stopped {
     match Probe::load().await {
         Ok(mut probe) => {
             let log = probe::forward_log(&mut probe.ebpf);
             let source = Source::Probe(Box::new(probe));
             tokio::select! {
-                stopped = watch(handle, source, Active, "eBPF filter on rtnetlink") => stopped,
+                stopped = watch(handle, link_event, source, Active, "eBPF filter on rtnetlink") => stopped,
                 never = log => Ok(never),
             }
         }
@@ -57,7 +62,14 @@ async fn listen(handle: &SensorHandle) -> Stopped {
             let netlink =
                 Netlink::here().context("cannot listen to rtnetlink; allow AF_NETLINK sockets")?;
             let detail = format!("on plain netlink: {error:#}");
-            watch(handle, Source::Netlink(netlink), Degraded, &detail).await
+            watch(
+                handle,
+                link_event,
+                Source::Netlink(netlink),
+                Degraded,
+                &detail,
+            )
+            .await
         }
     }
 }
@@ -65,6 +77,7 @@ async fn listen(handle: &SensorHandle) -> Stopped {
 /// `here` is the source for the node's own namespace. `state` is reported after each survey.
 async fn watch(
     handle: &SensorHandle,
+    link_event: &Notify,
     mut here: Source,
     state: SensorState,
     detail: &str,
@@ -98,7 +111,10 @@ async fn watch(
                     handle.send(tuned).await;
                 }
             }
-            events = here.next() => survey_due |= send(events?).await,
+            events = here.next() => {
+                survey_due |= send(events?).await;
+                link_event.notify_one();
+            }
             Some(events) = OptionFuture::from(in_pods.as_mut().map(Source::next)) => {
                 survey_due |= send(events?).await;
                 if let Some(Source::Netlink(netlink)) = &mut in_pods {

@@ -7,6 +7,7 @@ pub(super) mod fixture;
 pub mod genetlink;
 mod handle;
 pub mod host;
+pub mod interface;
 pub mod mounts;
 pub mod netlink;
 pub mod pci;

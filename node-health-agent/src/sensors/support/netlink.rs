@@ -151,7 +151,7 @@ impl AsRawFd for Socket {
 }
 
 /// `setsockopt`, for the options that rustix lacks.
-fn set_option<T>(socket: impl AsFd, level: c_int, name: c_int, value: &T) -> io::Result<()> {
+pub fn set_option<T>(socket: impl AsFd, level: c_int, name: c_int, value: &T) -> io::Result<()> {
     let (fd, size) = (socket.as_fd().as_raw_fd(), size_of::<T>() as _);
     // SAFETY: `value` points to `size` bytes that outlive the call, and the kernel only reads them.
     match unsafe { libc::setsockopt(fd, level, name, std::ptr::from_ref(value).cast(), size) } {

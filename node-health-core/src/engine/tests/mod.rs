@@ -1,6 +1,7 @@
 //! The engine as a whole, in simulated time.
 
 mod grading;
+mod history;
 mod node;
 mod operator;
 mod rollback;

@@ -1,6 +1,9 @@
 //! What the link sensor reports, and what the engine asks of it.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use node_health_api::PciAddress;
 use serde::{Deserialize, Serialize};
@@ -153,6 +156,20 @@ pub struct LinkDetails {
     pub addressed: BTreeSet<u32>,
     /// The 802.3ad bonds, each with those of its members that have carrier.
     pub lacp: Vec<(u32, Vec<LacpMember>)>,
+    /// Why a link has no carrier, for those whose driver tells.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub reasons: Vec<(u32, SmolStr)>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub errors: Vec<(u32, ErrorCounts)>,
+}
+
+/// A driver's totals of what a link has received. `None` is a count that cannot be read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ErrorCounts {
+    /// Frames with a wrong checksum.
+    pub crc: Option<u64>,
+    /// Blocks that forward error correction could not repair.
+    pub fec: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -170,7 +187,16 @@ impl LinkDetails {
             None => format!("; {name} has no LACP partner"),
         });
         let (detached, addressed) = (self.detached.len(), self.addressed.len());
-        let members: String = members.collect();
+        let reasons = self
+            .reasons
+            .iter()
+            .map(|(index, why)| format!("; link {index}: {why}"));
+        let errors = self.errors.iter().filter_map(|(index, counts)| {
+            let [crc, fec] = [counts.crc, counts.fec].map(Option::unwrap_or_default);
+            (crc > 0 || fec > 0)
+                .then(|| format!("; link {index} has {crc} CRC and {fec} FEC errors"))
+        });
+        let members: String = members.chain(reasons).chain(errors).collect();
         format!(
             "{detached} links detached, {addressed} bonds with an address and no carrier{members}"
         )
@@ -212,7 +238,7 @@ impl SignalFact for LinkFact {
     fn items(&self) -> usize {
         match self {
             Self::Survey(survey) => survey.links.len(),
-            Self::Details(details) => details.lacp.len(),
+            Self::Details(details) => details.lacp.len() + details.errors.len() / 8,
             _ => 0,
         }
     }
@@ -298,7 +324,22 @@ pub struct LinkInterest {
 pub struct DetailsInterest {
     pub hardware: Vec<u32>,
     pub bonds: Vec<u32>,
+    /// For their error counters and their reasons.
+    pub ports: Vec<u32>,
 }
+
+/// The watched links that may have a cable, by their index, for the LLDP sensor.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PortInterest(pub BTreeMap<u32, Port>);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Port {
+    pub name: SmolStr,
+    /// The index of the bond or bridge above it.
+    pub master: Option<u32>,
+}
+
+impl Request for PortInterest {}
 
 impl Request for DetailsInterest {}
 

@@ -1,6 +1,7 @@
 //! `cargo xtask demo`: real faults, the real agent and a real API server, in a network of their own.
 
 mod cable;
+mod fleet;
 mod node;
 mod outage;
 mod pool;
@@ -22,7 +23,7 @@ fn main() {
 
     cable::show(&mut node, &nic);
     pool::show(&mut node, &lab);
-    outage::show(&node, &lab);
+    let (workers, _controller) = outage::show(&node, &lab);
 
     screen::heading("What the cluster remembers");
     node.show_events();
@@ -31,4 +32,5 @@ fn main() {
          client has printed the news. They include both programs' own time, and \
          the agent is an unoptimised build.",
     );
+    fleet::show(&node, &workers);
 }

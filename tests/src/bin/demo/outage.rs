@@ -10,17 +10,19 @@ use node_health_tests::{
 
 use crate::{node::DemoNode, screen};
 
-const CONFIG: &str = "{sandbox: {window: 15s}, detectors: {SandboxFailing: {after: 1s}}}";
+const CONFIG: &str =
+    "{links: {include: [eth2]}, sandbox: {window: 15s}, detectors: {SandboxFailing: {after: 1s}}}";
 
 const COLUMNS: &str = "custom-columns=NAME:.metadata.name,\
     PodSandboxProblem:.status.conditions[?(@.type==\"PodSandboxProblem\")].status";
 
-pub fn show(node: &DemoNode, lab: &Lab) {
+/// Returns the nodes and the controller, with the outage still going on.
+pub fn show(node: &DemoNode, lab: &Lab) -> ([Worker; 3], Controller) {
     screen::heading("Three more nodes join, and the controller starts");
     let (api, started) = (&node.api, Instant::now());
     let workers =
         [1, 2, 3].map(|number| Worker::start(api, number, CONFIG, |_| ADMIN_TOKEN.into()));
-    let _controller = Controller::start(lab, &api.kubeconfig(), 9000, &[]);
+    let controller = Controller::start(lab, &api.kubeconfig(), 9000, &[]);
     for worker in &workers {
         api.wait_condition(&worker.name, "PodSandboxProblem", "False");
     }
@@ -53,4 +55,5 @@ pub fn show(node: &DemoNode, lab: &Lab) {
         );
     }
     node.show_kubectl(&["get", "nodes", "-o", COLUMNS]);
+    (workers, controller)
 }

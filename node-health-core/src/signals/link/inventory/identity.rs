@@ -47,6 +47,7 @@ impl Links {
             self.links.sort_keys();
             self.reindex(cx);
             cx.timers.rename(Self::TIMER_OWNER, &renames);
+            cx.timers.rename(Self::NEIGHBOR_TIMER_OWNER, &renames);
             cx.renames = renames;
         }
         self.forget_all(|subject, _| replaced.contains(subject), cx);

@@ -4,9 +4,9 @@
 //! the link's [`Phase`] of that and of its states, and the phase is what the detectors act on. A link has one
 //! grace to gain carrier, however often the work is repeated: see [`Allowance`].
 
-use std::mem;
+use std::{mem, sync::Arc};
 
-use node_health_api::{Phase, Target};
+use node_health_api::{Neighbor, Phase, Target};
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
@@ -69,6 +69,14 @@ pub struct Link {
     /// Until then, a loss that is over already is taken for the effect of a setting.
     #[serde(default)]
     tuned_until: BootTime,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub neighbor: Option<Arc<Neighbor>>,
+    /// The cable has been out since the neighbor was last heard, so it may lead elsewhere now.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) replugged: bool,
+    /// Why it has no carrier, by its driver.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) reason: Option<SmolStr>,
 }
 
 impl Link {
@@ -94,6 +102,9 @@ impl Link {
             addressed: false,
             selected_as: None,
             tuned_until: BootTime::default(),
+            neighbor: None,
+            replugged: false,
+            reason: None,
         }
     }
 
@@ -177,7 +188,7 @@ impl Link {
         }
         (self.presence, self.state) = (presence, self.state.with_admin(false));
         (self.master, self.speed, self.grace) = (None, None, None);
-        self.addressed = false;
+        (self.addressed, self.reason) = (false, None);
     }
 
     pub(super) fn reboot(&mut self) {

@@ -18,6 +18,7 @@
 mod groups;
 mod identity;
 mod link;
+mod ports;
 mod report;
 mod states;
 mod stored;
@@ -258,6 +259,7 @@ impl Links {
     }
 
     fn on_details(&mut self, details: &LinkDetails, cx: &mut LinkContext<'_>) {
+        self.take_reasons(details, cx);
         let grace_until = cx.now + cx.config.span(GRACE);
         let mut changed = Vec::new();
         for (subject, link) in &mut self.links {
@@ -303,9 +305,12 @@ impl Links {
         };
         let corrected = (stamp < link.last_event).then(|| link.with_known_carrier(state));
         link.last_event = link.last_event.max(stamp);
-        let renamed = link.name != state.name;
+        let (renamed, master_changed) = (link.name != state.name, link.master != state.master);
         let losses = self.apply_state(&subject, corrected.as_ref().unwrap_or(state), cx);
         self.report(&subject, losses, cx);
+        if here && master_changed {
+            self.request_ports(cx);
+        }
         let lacks_speed = |link: &Link| link.phase == Phase::Up && link.speed.is_none();
         let needs_speed =
             cx.config.links.expects_speeds() && self.get(&subject).is_some_and(lacks_speed);
@@ -398,6 +403,7 @@ impl Links {
             let goes = chosen(subject, link);
             if goes {
                 cx.timers.set(Self::TIMER_OWNER, subject, None);
+                cx.timers.set(Self::NEIGHBOR_TIMER_OWNER, subject, None);
                 cx.report_end(subject.clone(), link.phase);
             }
             !goes
@@ -446,9 +452,12 @@ impl Links {
             let addresses = links.filter_map(Link::address).filter(|at| at.is_here());
             addresses.map(|at| at.index).collect()
         };
+        let ports = self.port_interest(cx);
         cx.step.requests.push(Arc::new(DetailsInterest {
+            ports: ports.0.keys().copied().collect(),
             hardware: indexes(LinkClass::Physical),
             bonds: indexes(LinkClass::Bond),
         }));
+        cx.step.requests.push(Arc::new(ports));
     }
 }

@@ -37,6 +37,14 @@ impl Links {
             cx.invalidate_around(subject, link);
         }
         let changed = before != phase || losses > 0;
+        if changed && link.neighbor.is_some() {
+            // The wording of its alerts depends on whether it is up.
+            let kinds = catalog::kinds().filter(|kind| Self::CABLE_FAULTS.contains(&kind.id));
+            kinds.for_each(|kind| cx.alerts.invalidate_one(kind.into(), &subject.target));
+            if phase == Phase::Up {
+                self.await_neighbor(subject, cx);
+            }
+        }
         cx.step.changed |= changed;
         changed
     }

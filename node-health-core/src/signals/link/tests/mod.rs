@@ -1,6 +1,7 @@
 //! Links, in simulated time.
 
 mod bonds;
+mod errors;
 mod expected;
 mod flapping;
 mod identity;

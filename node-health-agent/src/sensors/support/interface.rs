@@ -6,7 +6,11 @@ use std::{
     os::{fd::AsRawFd, unix::ffi::OsStringExt},
 };
 
-use crate::sensors::support::netlink::Socket;
+use node_health_api::text;
+
+use super::netlink::Socket;
+
+const ETHTOOL_GDRVINFO: u32 = 3;
 
 /// It returns a number that the driver has stored, so it never reaches the firmware.
 const ETHTOOL_GMSGLVL: u32 = 7;
@@ -43,6 +47,18 @@ impl<'a> Interface<'a> {
             // SAFETY: on success the kernel has set this member of the union.
             libc::c_int::from(unsafe { answer.ifr_ifru.ifru_flags }) & flag != 0
         })
+    }
+
+    /// The version that `ethtool -i` shows, unless the driver has none.
+    pub fn firmware(&self) -> Option<String> {
+        // `ethtool_drvinfo` has 196 bytes: the command, the driver's name and version, and then this.
+        let mut info = [0_u32; 49];
+        info[0] = ETHTOOL_GDRVINFO;
+        let mut request = self.request;
+        request.ifr_ifru.ifru_data = info.as_mut_ptr().cast();
+        ioctl(self.socket, libc::SIOCETHTOOL, request).ok()?;
+        let version = text::from_kernel(&bytemuck::cast_slice(&info)[68..100]);
+        Some(version).filter(|it| !it.is_empty() && it != "N/A")
     }
 
     /// Whether it shows carrier while its driver has detached the device. Only ethtool shows that.

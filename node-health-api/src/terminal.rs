@@ -3,12 +3,15 @@
 use std::{
     fmt::Display,
     io::{self, Write},
+    process::ExitCode,
+    time::Duration,
 };
 
 use anstream::adapter::strip_str;
 use anstyle::{AnsiColor, Style};
 use jiff::Timestamp;
-use node_health_core::model::Span;
+
+use crate::text;
 
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
 pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
@@ -82,13 +85,36 @@ pub fn json_line(out: &mut impl Write, value: &impl serde::Serialize) -> anyhow:
 
 /// The time that has passed, in its two largest units, such as `5m 3s`.
 pub fn age(since: Timestamp) -> String {
-    let elapsed = Timestamp::now().duration_since(since);
-    let span = Span(elapsed.try_into().unwrap_or_default());
-    let text = span.rounded().to_string();
+    between(since, Timestamp::now())
+}
+
+/// The same for a time that has ended.
+pub fn between(since: Timestamp, until: Timestamp) -> String {
+    let elapsed = until.duration_since(since);
+    let seconds = elapsed.as_secs().try_into().unwrap_or_default();
+    let text = humantime::format_duration(Duration::from_secs(seconds)).to_string();
     text.split(' ').take(2).collect::<Vec<_>>().join(" ")
 }
 
 /// A line of a timeline. The time is in UTC, as Kubernetes and the log have it, to the microsecond.
 pub fn stamped(time: Timestamp, text: &str) -> String {
     format!("{}  {text}", paint(DIM, format!("{time:.6}")))
+}
+
+pub fn or_dash(text: &str) -> &str {
+    if text.is_empty() { "-" } else { text }
+}
+
+/// Prints the error with which a program ends.
+pub fn report(program: &str, error: &anyhow::Error) -> ExitCode {
+    // A reader such as `head` has closed our output, which is no failure.
+    let io_error = error.downcast_ref::<io::Error>();
+    if io_error.is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    // It may quote a file, a server or the agent.
+    for line in format!("{program}: {error:#}").lines() {
+        let _ = writeln!(io::stderr(), "{}", text::clean(line, usize::MAX));
+    }
+    ExitCode::FAILURE
 }
