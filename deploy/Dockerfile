@@ -1,11 +1,12 @@
-# The same image as `cargo xtask image`. From the root of the checkout:
+# For one architecture, an image like that of `cargo xtask image`. From the root of the checkout:
 #   docker build -f deploy/Dockerfile -t localhost/node-health:0.1.0 .
 FROM docker.io/library/rust:1.95-bookworm AS build
 WORKDIR /source
 COPY . .
 # Naming the target keeps the static flag away from build scripts and macros.
 RUN target=$(rustc --print host-tuple) \
- && RUSTFLAGS=-Ctarget-feature=+crt-static cargo build --release --locked --target "$target" \
+ && RUSTFLAGS="-Ctarget-feature=+crt-static -Cforce-unwind-tables=no" \
+    cargo build --release --locked --target "$target" \
  && cp "target/$target/release/node-health" /node-health
 
 FROM scratch

@@ -73,10 +73,12 @@ tests:
       - {series: 'node_health_mode{instance="c",mode="active"}', values: 1x20}
       - {series: 'node_health_alert_neighbor{instance="a",id="LinkDown",target="eth2",switch="leaf-7",port="1"}', values: 1x20}
       - {series: 'node_health_alert_neighbor{instance="b",id="LinkDown",target="eth2",switch="leaf-7",port="2"}', values: 1x20}
-      - {series: 'node_health_alert_neighbor{instance="c",id="LinkErrors",target="eth2",switch="leaf-7",port="3"}', values: 1x20}
+      - {series: 'node_health_alert_neighbor{instance="c",id="RdmaPortDown",target="eth2",switch="leaf-7",port="3"}', values: 1x20}
       - {series: 'node_health_alert_neighbor{instance="c",id="LinkDown",target="eth3",switch="leaf-8",port="1"}', values: 1x20}
       - {series: 'node_health_alert_neighbor{instance="c",id="LinkDown",target="eth4",switch="leaf-8",port="2"}', values: 1x20}
       - {series: 'node_health_alert_neighbor{instance="c",id="LinkDown",target="eth5",switch="leaf-8",port="3"}', values: 1x20}
+      - {series: 'node_health_alert_neighbor{instance="a",id="LinkErrors",target="eth3",switch="leaf-8",port="4"}', values: 1x20}
+      - {series: 'node_health_alert_neighbor{instance="b",id="LinkErrors",target="eth3",switch="leaf-8",port="5"}', values: 1x20}
       - {series: 'node_health_alert{instance="a",id="LinkDown",target="eth2",severity="critical",action="repair"}', values: 1x20}
       - {series: 'node_health_alert{instance="a",id="GpuFault",target="gpu",severity="critical",action="reset"}', values: 1x20}
     alert_rule_test:
@@ -85,7 +87,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, switch: leaf-7}
             exp_annotations:
-              summary: 3 nodes have faulty links to leaf-7. Look at that switch before you drain them.
+              summary: 3 nodes have dead links to leaf-7. Look at that switch before you drain them.
       - eval_time: 10m
         alertname: NodeHealthCriticalAlert
         exp_alerts:

@@ -10,7 +10,7 @@ use kube::{
     api::{ListParams, Patch, PatchParams, WatchEvent, WatchParams},
 };
 use node_health_api::{
-    request::{Answer, Asker, Question, REPLY, SILENCE_UNTIL},
+    request::{Answer, Asker, NO_SUCH_ALERT, Question, REPLY, SILENCE_UNTIL},
     terminal, text,
 };
 use serde_json::{Value, json};
@@ -78,6 +78,7 @@ pub async fn each(
     let answers =
         stream::iter(&nodes).map(async |node| (node, ask(cluster, node, &question, silence).await));
     let (mut answers, mut failed, mut is_first) = (pin!(answers.buffered(AT_ONCE)), 0, true);
+    let mut lacking = 0;
     while let Some((node, answer)) = answers.next().await {
         match answer.and_then(|it| it.map_err(anyhow::Error::msg)) {
             Ok(text) if question == Question::Ticket => {
@@ -89,6 +90,10 @@ pub async fn each(
                 print(&format!("{rule}{text}"), "")?;
             }
             Ok(text) => print(&text, &format!("{node}: "))?,
+            Err(error) if nodes.len() > 1 && error.to_string() == NO_SUCH_ALERT => {
+                print(NO_SUCH_ALERT, &format!("{node}: "))?;
+                lacking += 1;
+            }
             Err(error) if nodes.len() == 1 => bail!("{node}: {error:#}"),
             Err(error) => {
                 terminal::report(node, &error);
@@ -97,6 +102,10 @@ pub async fn each(
         }
     }
     ensure!(failed == 0, "{failed} of {} nodes failed", nodes.len());
+    ensure!(
+        lacking < nodes.len(),
+        "none of the nodes has that alert; letter case counts"
+    );
     Ok(())
 }
 

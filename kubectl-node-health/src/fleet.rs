@@ -25,6 +25,8 @@ pub struct NodeReport {
     /// Without those that another alert explains.
     alerts: Vec<SummaryAlert>,
     conditions: Vec<Condition>,
+    /// Its `Ready` condition, if that says that the kubelet has stopped reporting.
+    unreachable: Option<Condition>,
     has_summary: bool,
     observes_only: bool,
 }
@@ -37,6 +39,21 @@ fn plain(text: &str) -> String {
     text::clean(text, 128)
 }
 
+/// A site rule's condition has any name, and is known by its writer.
+fn is_written_by_agent(node: &Node, condition: &str) -> bool {
+    let entries = node
+        .managed_fields()
+        .iter()
+        .filter(|it| it.manager.as_deref() == Some("node-health"));
+    let mut owned =
+        entries.filter_map(|it| Some(&it.fields_v1.as_ref()?.0["f:status"]["f:conditions"]));
+    owned.any(|it| {
+        it[format!(r#"k:{{"type":"{condition}"}}"#)]
+            .get("f:lastHeartbeatTime")
+            .is_some()
+    })
+}
+
 impl NodeReport {
     pub fn new(node: &Node, prefix: &str) -> Self {
         let summary = node
@@ -47,8 +64,8 @@ impl NodeReport {
             .status
             .iter()
             .flat_map(|it| it.conditions.iter().flatten());
-        let ours = all.filter(|it| {
-            conditions::find(&it.name).is_some() || it.name == conditions::SITE_PROBLEM
+        let ours = all.clone().filter(|it| {
+            conditions::find(&it.name).is_some() || is_written_by_agent(node, &it.name)
         });
         let conditions: Vec<_> = ours.cloned().collect();
         let mut alerts = summary
@@ -98,14 +115,20 @@ impl NodeReport {
             name: node.name_any(),
             alerts,
             conditions,
+            unreachable: all
+                .clone()
+                .find(|it| it.name == "Ready" && it.status == "Unknown")
+                .cloned(),
             has_summary: summary.is_some(),
             observes_only: summary.is_some_and(|it| it.observe_only),
         }
     }
 
-    /// The heartbeat shows a silent agent where no controller runs, or where all its conditions are `True`.
+    /// `Ready` and the heartbeat show a silent agent where no controller runs, or where all its conditions are `True`.
     fn silent_since(&self, now: Timestamp) -> Option<Timestamp> {
         let marked = self.conditions.iter().find(|it| it.reason == AGENT_SILENT);
+        let is_watched = self.has_summary || !self.conditions.is_empty();
+        let marked = marked.or(self.unreachable.as_ref().filter(|_| is_watched));
         let marked = marked.map(|it| time(it.last_transition_time.as_ref()).unwrap_or(now));
         let heartbeat = self
             .conditions
@@ -401,18 +424,23 @@ pub mod tests {
                 condition("False", "NoCriticalAlert", "2030-01-01T11:14:00Z"),
             ),
             node("trial", json!([]), json!([])),
+            node(
+                "unreachable",
+                json!([]),
+                json!([{"type": "Ready", "status": "Unknown"}]),
+            ),
         ]);
         assert_eq!(
             groups(&fleet),
             [
                 "PCIeFatalError - no-summary",
-                "AgentSilent - marked,overdue"
+                "AgentSilent - marked,overdue,unreachable"
             ]
         );
         assert_eq!(
             json!([fleet.unknown, fleet.unwatched]),
             json!([{"PCIeProblem": ["blind"]}, ["no-agent"]])
         );
-        assert_eq!((fleet.nodes, fleet.states[&State::Healthy]), (7, 1));
+        assert_eq!((fleet.nodes, fleet.states[&State::Healthy]), (8, 1));
     }
 }

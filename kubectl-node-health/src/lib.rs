@@ -62,6 +62,9 @@ enum Command {
         targets: Targets,
     },
     /// Clear an alert, as after a repair
+    #[command(
+        override_usage = "kubectl node-health clear [OPTIONS] <ALERT> <NODE>...|--selector <SELECTOR>"
+    )]
     Clear {
         alert: String,
         /// Only the alert on this device or path, not all with the id

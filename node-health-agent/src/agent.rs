@@ -88,7 +88,7 @@ pub fn run(options: Options) -> Result<()> {
     }
     spawn_thread("outputs", move || slow.block_on(std::future::pending()))?;
 
-    survival::prepare();
+    survival::avoid_oom_killer();
     let result = hot.block_on(async {
         let stop_signal = stop_signal()?;
         if !store.complaints.is_empty() {
@@ -97,7 +97,7 @@ pub fn run(options: Options) -> Result<()> {
         }
         let (stop, stopped) = oneshot::channel::<()>();
         let saving = tokio::spawn(store.keep(hub.clone(), async { drop(stopped.await) }));
-        tokio::spawn(keep_spare_threads(hub.clone()));
+        tokio::spawn(prepare_for_faults(hub.clone()));
         tokio::spawn(amd::run(hub.clone()));
         start_sensors(&hub, options.cluster.as_ref());
         tokio::select! {
@@ -152,10 +152,11 @@ async fn release_after_start(hub: Handle) {
     memory::release_free();
 }
 
-/// Once the sensors hold the threads that they poll on.
-async fn keep_spare_threads(hub: Handle) {
+/// Once the sensors hold the threads that they poll on, and have freed the kernel's BTF.
+async fn prepare_for_faults(hub: Handle) {
     hub.snapshots().await;
     survival::keep_spare_threads(SPARE_THREADS).await;
+    tokio::task::spawn_blocking(survival::lock_program);
 }
 
 /// Starts the hub on the present runtime.

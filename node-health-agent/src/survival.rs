@@ -7,13 +7,16 @@ use tokio::task::JoinSet;
 /// As the kubelet gives to a pod that is critical for the node.
 const OOM_SCORE: i32 = -997;
 
-/// Each step is left out without the right to it. The agent then still works on a healthy node.
-pub fn prepare() {
+/// Without the right to this, or to the lock below, the agent still works on a healthy node.
+pub fn avoid_oom_killer() {
     const PATH: &str = "/proc/self/oom_score_adj";
     if crate::sysfs::try_read(PATH) > Some(OOM_SCORE) {
         let _ = fs::write(PATH, OOM_SCORE.to_string());
     }
-    if let Err(error) = lock_program() {
+}
+
+pub fn lock_program() {
+    if let Err(error) = lock_mapped_files() {
         tracing::warn!(
             "cannot lock the program in memory ({error}), so the agent may fail with its disk; \
              grant CAP_SYS_RESOURCE or CAP_IPC_LOCK"
@@ -23,7 +26,7 @@ pub fn prepare() {
 
 /// The kernel would otherwise drop unused pages of the program, such as the code that reports a
 /// fault, and need the disk to get them back. The heap is left alone: it is not backed by that.
-fn lock_program() -> io::Result<()> {
+fn lock_mapped_files() -> io::Result<()> {
     crate::memory::lift_lock_limit();
     let maps = String::from_utf8_lossy(&fs::read("/proc/self/maps")?).into_owned();
     for (start, end) in maps.lines().filter_map(mapped_file) {

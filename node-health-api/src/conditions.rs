@@ -96,9 +96,6 @@ table! {
     }
 }
 
-/// The condition of a site rule that names no other.
-pub const SITE_PROBLEM: &str = "SiteProblem";
-
 /// `None` for a site's own condition, or that of another release.
 pub fn find(name: &str) -> Option<&'static ConditionType> {
     ALL.iter().copied().find(|known| known.name == name)

@@ -9,6 +9,7 @@
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use crypto_box::{PublicKey, SecretKey, aead::OsRng};
+use jiff::Timestamp;
 use miniz_oxide::{deflate::compress_to_vec, inflate::decompress_to_vec_with_limit};
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +23,9 @@ pub const REPLY: &str = "reply";
 
 /// An annotation that operators also set by hand, after the prefix.
 pub const SILENCE_UNTIL: &str = "silence-until";
+
+/// The refusal of a `clear`. Among many nodes, some will not have the alert.
+pub const NO_SUCH_ALERT: &str = "no such alert stands";
 
 const VERSION: u32 = 1;
 
@@ -58,6 +62,8 @@ pub struct Request {
     version: u32,
     /// The public key for the reply.
     key: String,
+    /// By the clock of the plugin's machine.
+    pub at: Timestamp,
     pub question: Question,
 }
 
@@ -100,6 +106,7 @@ impl Asker {
         to_json(&Request {
             version: VERSION,
             key: BASE64_STANDARD.encode(self.0.public_key().as_bytes()),
+            at: Timestamp::now(),
             question,
         })
     }
@@ -147,7 +154,8 @@ mod tests {
 
     #[test]
     fn the_question_of_a_later_plugin_can_be_read_and_refused() {
-        let request = r#"{"version": 1, "key": "", "question": {"later": {}}}"#;
+        let request =
+            r#"{"version": 1, "key": "", "at": "2030-01-01T00:00:00Z", "question": {"later": {}}}"#;
         let request = Request::parse(request).unwrap();
         assert!(matches!(request.question, Question::Unknown(_)));
         assert_eq!(request.reply(&Ok(String::new())), None);

@@ -14,6 +14,7 @@ pub mod lab;
 pub mod node;
 #[path = "../../xtask/src/oci.rs"]
 pub mod oci;
+pub mod platform;
 pub mod process;
 pub mod status;
 pub mod switch;

@@ -1,6 +1,7 @@
 //! A whole cluster: the control plane in a lab, and containerd and a kubelet in a guest.
 
 use std::{
+    fs,
     path::{Path, PathBuf},
     process::Command,
     time::Duration,
@@ -15,7 +16,7 @@ use crate::{
     api_server::{ADMIN_TOKEN, Node, PORT},
     command,
     guest::{self, quote},
-    oci::Image,
+    oci::{self, Image},
     process::{show_if_panicking, tool},
     tools, wait,
 };
@@ -254,10 +255,22 @@ fn images(lab: &Lab) -> PathBuf {
         let gzip = libraries.is_empty();
         let libraries = libraries.into_iter().map(|path| (path.clone(), path));
         image.files.extend(libraries);
-        let written = image.write(&folder.join(name), gzip);
+        // The other architecture comes first, so the node's runtime must choose its own.
+        let written = oci::write(&[for_aarch64(&image, lab), image], &folder.join(name), gzip);
         written.expect("writing an image");
     }
     folder
+}
+
+/// An image of the same name with a program that claims to be for aarch64, and could not run.
+fn for_aarch64(image: &Image, lab: &Lab) -> Image {
+    const MACHINE: usize = 0x12;
+    let mut program = fs::read(tool("busybox")).expect("reading busybox");
+    program[MACHINE] = 183;
+    Image {
+        name: image.name.clone(),
+        ..Image::agent(&lab.write("aarch64", program))
+    }
 }
 
 fn libraries(program: &Path) -> Vec<PathBuf> {

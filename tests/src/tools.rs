@@ -49,3 +49,49 @@ pub const PLUGIN_VARIABLE: &str = "NODE_HEALTH_PLUGIN_FOLDER";
 pub fn kernel_folder(series: &str) -> PathBuf {
     cache().join(format!("linux-{series}"))
 }
+
+/// A kernel of Debian's that gets only the short pass of `platform.rs`.
+pub struct Platform {
+    pub suite: &'static str,
+    /// The start of its version.
+    pub series: &'static str,
+    /// As Rust names it.
+    pub arch: &'static str,
+}
+
+pub const PLATFORMS: [Platform; 4] = [
+    Platform {
+        suite: "bullseye",
+        series: "5.10",
+        arch: "x86_64",
+    },
+    Platform {
+        suite: "bookworm",
+        series: "6.12",
+        arch: "x86_64",
+    },
+    Platform {
+        suite: "trixie-backports",
+        series: "7",
+        arch: "x86_64",
+    },
+    Platform {
+        suite: "trixie",
+        series: "6.12",
+        arch: "aarch64",
+    },
+];
+
+impl Platform {
+    pub fn is_native(&self) -> bool {
+        self.arch == env::consts::ARCH
+    }
+
+    /// For another architecture, it also has the guest's programs.
+    pub fn folder(&self) -> PathBuf {
+        match self.is_native() {
+            true => kernel_folder(self.series),
+            false => kernel_folder(&format!("{}-{}", self.series, self.arch)),
+        }
+    }
+}

@@ -73,7 +73,7 @@ pub fn static_binary(package: &str, name: &str, arch: &str) -> Result<PathBuf> {
         ])
         .args(["--target", &target])
         // This outranks every other source of flags. With `--target`, build scripts do not get it.
-        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static");
+        .env("CARGO_ENCODED_RUSTFLAGS", flags(arch)?.join("\x1f"));
     if arch != std::env::consts::ARCH {
         let linker = set_up_cross(arch, &target).with_context(|| {
             format!("building for {arch} needs Rust's {target} target and {arch}-linux-gnu-gcc")
@@ -81,6 +81,22 @@ pub fn static_binary(package: &str, name: &str, arch: &str) -> Result<PathBuf> {
         build.env(variable("LINKER"), linker);
     }
     executable(&mut build)
+}
+
+/// The agent keeps its whole binary in memory, so these leave out what it never reads.
+/// `deploy/Dockerfile` has the first two.
+fn flags(arch: &str) -> Result<Vec<&'static str>> {
+    let mut flags = vec!["-Ctarget-feature=+crt-static", "-Cforce-unwind-tables=no"];
+    // Only there does Rust link with LLD.
+    if arch == "x86_64" && arch == std::env::consts::ARCH {
+        flags.push("-Clink-arg=-Wl,--icf=all");
+        // A program that is linked with an older glibc would ignore such relocations, and crash.
+        let glibc = Command::new("getconf").arg("GNU_LIBC_VERSION").read()?;
+        if glibc.split('.').nth(1).and_then(|minor| minor.parse().ok()) >= Some(36) {
+            flags.push("-Clink-arg=-Wl,-z,pack-relative-relocs");
+        }
+    }
+    Ok(flags)
 }
 
 /// Returns the linker.

@@ -5,6 +5,7 @@ mod build;
 mod cycles;
 mod ebpf;
 mod image;
+mod kernels;
 mod licences;
 mod lint;
 mod oci;
@@ -26,7 +27,7 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Build the agent and start it on this host, as root
+    /// Build the agent and start it on this host, through sudo if there is one
     #[command(disable_help_flag = true)]
     Run {
         /// Arguments for `node-health run`
@@ -37,6 +38,8 @@ enum Task {
     Demo,
     /// Get what the tests need, and run them against the static release binary
     Test(test::Args),
+    /// Run a short pass in a guest of each kernel and architecture that we support
+    Platforms,
     /// Run the simulation beside the live agent under churn, and report memory and open files
     Soak {
         #[arg(long = "for", value_name = "DURATION", default_value = "10m", value_parser = humantime::parse_duration)]
@@ -81,6 +84,7 @@ fn dispatch() -> Result<()> {
         Task::Run { args } => tasks::run(&args),
         Task::Demo => tasks::demo(),
         Task::Test(args) => test::run(&args),
+        Task::Platforms => tasks::platforms(),
         Task::Soak { length } => tasks::soak(length),
         Task::Package => tasks::package(),
         Task::Fixtures => tasks::fixtures(),

@@ -1,4 +1,4 @@
-//! Writes an image of one layer as an OCI archive. The tests share this file.
+//! Writes an image of one layer, for one or more architectures, as an OCI archive. The tests share this file.
 //!
 //! The same files give the same bytes: the archive holds no time, owner or order of ours.
 
@@ -42,8 +42,8 @@ impl Image {
         }
     }
 
-    /// Replaces `path` only once the archive is whole.
-    pub fn write(&self, path: &Path, gzip: bool) -> Result<()> {
+    /// Returns the descriptor of its manifest, and its entry for `docker load`.
+    fn add_to(&self, blobs: &mut Blobs, gzip: bool) -> Result<(Value, Value)> {
         let architecture = self.architecture()?;
         let mut layer = self.layer()?;
         let config = json!({
@@ -58,48 +58,20 @@ impl Image {
             layer = encoder.finish()?;
         }
 
-        let mut files = BTreeMap::new();
-        let mut add = |kind: &str, bytes: Vec<u8>| {
-            let (hash, size) = (hash(&bytes), bytes.len());
-            let path = format!("blobs/sha256/{hash}");
-            files.insert(path.clone(), bytes);
-            let (kind, digest) = (format!("{MEDIA}.{kind}"), format!("sha256:{hash}"));
-            let descriptor = json!({"mediaType": kind, "digest": digest, "size": size});
-            (descriptor, path)
-        };
         let suffix = if gzip { "+gzip" } else { "" };
-        let (layer, layer_path) = add(&format!("layer.v1.tar{suffix}"), layer);
-        let (config, config_path) = add("config.v1+json", bytes(&config));
+        let (layer, layer_path) = blobs.add(&format!("layer.v1.tar{suffix}"), layer);
+        let (config, config_path) = blobs.add("config.v1+json", bytes(&config));
         let manifest = json!({
             "schemaVersion": 2,
             "mediaType": format!("{MEDIA}.manifest.v1+json"),
             "config": config,
             "layers": [layer],
         });
-        let (mut manifest, _) = add("manifest.v1+json", bytes(&manifest));
+        let (mut manifest, _) = blobs.add("manifest.v1+json", bytes(&manifest));
         manifest["platform"] = json!({"architecture": architecture, "os": "linux"});
-        manifest["annotations"] = json!({
-            "io.containerd.image.name": self.name,
-            "org.opencontainers.image.ref.name": self.name,
-        });
-        let index = json!({"schemaVersion": 2, "manifests": [manifest]});
-        // `docker load` reads this in place of the index.
         let docker =
-            json!([{"Config": config_path, "RepoTags": [self.name], "Layers": [layer_path]}]);
-        for (name, content) in [
-            ("index.json", index),
-            ("manifest.json", docker),
-            ("oci-layout", json!({"imageLayoutVersion": "1.0.0"})),
-        ] {
-            files.insert(name.into(), bytes(&content));
-        }
-
-        let draft = path.with_added_extension("partial");
-        let write = || {
-            archive(File::create(&draft)?, &files, 0o644)?;
-            fs::rename(&draft, path)
-        };
-        write().with_context(|| format!("cannot write {}", path.display()))
+            json!({"Config": config_path, "RepoTags": [self.name], "Layers": [layer_path]});
+        Ok((manifest, docker))
     }
 
     fn layer(&self) -> Result<Vec<u8>> {
@@ -129,6 +101,67 @@ impl Image {
         );
         Ok(architecture)
     }
+}
+
+/// The files of an archive, by their path.
+#[derive(Default)]
+struct Blobs(BTreeMap<String, Vec<u8>>);
+
+impl Blobs {
+    /// Returns its descriptor and its path.
+    fn add(&mut self, kind: &str, bytes: Vec<u8>) -> (Value, String) {
+        let (hash, size) = (hash(&bytes), bytes.len());
+        let path = format!("blobs/sha256/{hash}");
+        self.0.insert(path.clone(), bytes);
+        let (kind, digest) = (format!("{MEDIA}.{kind}"), format!("sha256:{hash}"));
+        (
+            json!({"mediaType": kind, "digest": digest, "size": size}),
+            path,
+        )
+    }
+}
+
+/// Writes one image for each architecture, under the name of the first. It replaces `path` only once
+/// the archive is whole.
+pub fn write(images: &[Image], path: &Path, gzip: bool) -> Result<()> {
+    let mut blobs = Blobs::default();
+    let added = images.iter().map(|image| image.add_to(&mut blobs, gzip));
+    let (manifests, docker): (Vec<_>, Vec<_>) = added.collect::<Result<_>>()?;
+    let platforms: BTreeSet<_> = manifests
+        .iter()
+        .map(|it| it["platform"].to_string())
+        .collect();
+    ensure!(
+        platforms.len() == images.len(),
+        "two of the programs are for one architecture"
+    );
+    let mut top = match &manifests[..] {
+        [only] => only.clone(),
+        all => {
+            let index = json!({"schemaVersion": 2, "mediaType": format!("{MEDIA}.index.v1+json"), "manifests": all});
+            blobs.add("index.v1+json", bytes(&index)).0
+        }
+    };
+    let name = &images.first().context("there is no program")?.name;
+    top["annotations"] =
+        json!({"io.containerd.image.name": name, "org.opencontainers.image.ref.name": name});
+    for (name, content) in [
+        (
+            "index.json",
+            json!({"schemaVersion": 2, "manifests": [top]}),
+        ),
+        // Docker's older image store reads this in place of the index, and holds one architecture for a name.
+        ("manifest.json", json!([docker[0]])),
+        ("oci-layout", json!({"imageLayoutVersion": "1.0.0"})),
+    ] {
+        blobs.0.insert(name.into(), bytes(&content));
+    }
+    let draft = path.with_added_extension("partial");
+    let write = || {
+        archive(File::create(&draft)?, &blobs.0, 0o644)?;
+        fs::rename(&draft, path)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// Whether a 64-bit ELF file has a `PT_INTERP` segment.

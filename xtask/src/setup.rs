@@ -1,17 +1,13 @@
 //! Gets the programs that the tests need. What is already on `PATH` is used as it is.
 
-use std::{
-    fs::{self, File},
-    path::Path,
-    process::Command,
-};
+use std::fs::File;
 
 use anyhow::{Context, Result, bail};
 
 use crate::{
-    packages::{apt_install, apt_newest, apt_unpack, conda_install, install_lock},
-    shell::Run,
-    tools,
+    kernels::{self, HEADERS},
+    packages::{Archive, apt_install, conda_install, install_lock},
+    tools::{self, Platform},
 };
 
 /// A file that shows a need is met, and the packages that meet it.
@@ -39,6 +35,7 @@ const INSTALLED: &[Need] = &[
     ("mkfs.ext4", "e2fsprogs"),
     ("mkfs.xfs", "xfsprogs"),
     ("modprobe", "kmod"),
+    ("nft", "nftables"),
     ("openssl", "openssl"),
     ("qemu-system-x86_64", "qemu-system-x86"),
     ("setpriv", "util-linux"),
@@ -76,9 +73,6 @@ const CONDA: &[Need] = &[
 /// It has an environment of its own, since any `python` on `PATH` would be found before it.
 const GRPCIO: Need = ("grpcio/bin/python", "python grpcio>=1.57");
 
-/// Where a kernel's header packages put their files.
-const HEADERS: &str = "usr/src";
-
 /// What the demo needs of those.
 pub const DEMO: &[&str] = &[
     "ip",
@@ -96,6 +90,29 @@ pub fn for_tests() -> Result<()> {
     Plan::for_tests(false)?.carry_out()
 }
 
+/// Also what the guests of another architecture need.
+pub fn for_all_platforms() -> Result<()> {
+    for_tests()?;
+    let _lock = install_lock()?;
+    if tools::find("qemu-system-aarch64").is_err() {
+        apt_install(&["qemu-system-arm"])?;
+    }
+    tools::PLATFORMS
+        .iter()
+        .filter(|it| !it.folder().exists())
+        .try_for_each(get_platform)
+}
+
+fn get_platform(platform: &Platform) -> Result<()> {
+    let Platform {
+        suite,
+        series,
+        arch,
+    } = platform;
+    kernels::unpack_platform(platform)
+        .with_context(|| format!("cannot get Linux {series} for {arch} from Debian {suite}"))
+}
+
 pub fn only(programs: &[&str]) -> Result<()> {
     Plan::new(|program| programs.contains(&program), &[])?.carry_out()
 }
@@ -107,6 +124,7 @@ pub struct Plan {
     conda: Vec<&'static str>,
     grpcio: Vec<&'static str>,
     kernels: Vec<&'static str>,
+    platforms: Vec<&'static Platform>,
     _lock: File,
 }
 
@@ -129,6 +147,12 @@ impl Plan {
             packages
         };
         let absent = |series: &&str| !tools::kernel_folder(series).join(HEADERS).is_dir();
+        let is_missing = |it: &&Platform| {
+            wanted("qemu-system-x86_64")
+                && it.is_native()
+                && !kernels.contains(&it.series)
+                && !it.folder().exists()
+        };
         let lacks_grpcio = wanted(GRPCIO.0) && !tools::cache().join(GRPCIO.0).is_file();
         let plan = Self {
             installed: missing(INSTALLED),
@@ -136,6 +160,7 @@ impl Plan {
             conda: missing(CONDA),
             grpcio: GRPCIO.1.split(' ').filter(|_| lacks_grpcio).collect(),
             kernels: kernels.iter().copied().filter(absent).collect(),
+            platforms: tools::PLATFORMS.iter().filter(is_missing).collect(),
             _lock: lock,
         };
         plan.announce()?;
@@ -143,10 +168,12 @@ impl Plan {
     }
 
     fn describe(&self) -> String {
+        let platforms: Vec<_> = self.platforms.iter().map(|it| it.series).collect();
         [
             ("Debian packages, to install", &self.installed),
             ("Debian packages, only to unpack", &self.unpacked),
             ("Debian's kernels, only to unpack", &self.kernels),
+            ("Kernels of its other releases, only to unpack", &platforms),
             ("conda-forge packages", &self.conda),
             ("conda-forge packages, for a Python client", &self.grpcio),
         ]
@@ -190,7 +217,7 @@ impl Plan {
             apt_install(&self.installed)?;
         }
         if !self.unpacked.is_empty() {
-            apt_unpack(&self.unpacked, &cache.join("debian"))?;
+            Archive::of_this_machine().unpack(&self.unpacked, &cache.join("debian"))?;
         }
         if !self.conda.is_empty() {
             conda_install(&cache.join("conda"), &self.conda)?;
@@ -199,54 +226,10 @@ impl Plan {
             conda_install(&cache.join("grpcio"), &self.grpcio)?;
         }
         for series in &self.kernels {
-            unpack_kernel(series).with_context(|| {
+            kernels::unpack_with_headers(series).with_context(|| {
                 format!("cannot get Debian 12's Linux {series}; `--kernel PATH` uses another")
             })?;
         }
-        Ok(())
+        self.platforms.iter().try_for_each(|it| get_platform(it))
     }
-}
-
-fn unpack_kernel(series: &str) -> Result<()> {
-    let pattern = series.replace('.', r"\.");
-    // The flavours, such as cloud and rt, have letters before the architecture.
-    let package = apt_newest(&format!(
-        r"^linux-image-{pattern}\.[0-9]+(-[0-9]+|\+deb[0-9]+)-amd64-unsigned$"
-    ))?;
-    let release = package
-        .trim_start_matches("linux-image-")
-        .trim_end_matches("-unsigned");
-    // The folder is renamed last, so an interrupted download is not taken for a kernel.
-    let folder = tools::kernel_folder(series);
-    let draft = folder.with_added_extension("part");
-    let _ = fs::remove_dir_all(&draft);
-    apt_unpack(&[&package], &draft)?;
-    if !draft.join("lib").exists() {
-        std::os::unix::fs::symlink(Path::new("usr/lib"), draft.join("lib"))?;
-    }
-    unpack_headers(release, &draft, &folder)?;
-    Command::new(tools::find("depmod")?)
-        .arg("-b")
-        .arg(&draft)
-        .arg(release)
-        .run()?;
-    let _ = fs::remove_dir_all(&folder);
-    Ok(fs::rename(draft, folder)?)
-}
-
-/// Adds what the tests' kernel module is built with. `draft` will be renamed to `folder`.
-fn unpack_headers(release: &str, draft: &Path, folder: &Path) -> Result<()> {
-    let headers = format!("linux-headers-{release}");
-    let needs = Command::new("apt-cache")
-        .args(["depends", &headers])
-        .read()?;
-    let is_part =
-        |word: &&str| word.starts_with("linux-headers-") || word.starts_with("linux-kbuild-");
-    let packages: Vec<_> = needs.split_whitespace().filter(is_part).collect();
-    apt_unpack(&packages, draft)?;
-    // It names the headers that all flavours share by their installed path.
-    let makefile = draft.join(HEADERS).join(headers).join("Makefile");
-    let shared = format!("{}/", folder.join(HEADERS).display());
-    let text = fs::read_to_string(&makefile)?.replace("/usr/src/", &shared);
-    Ok(fs::write(makefile, text)?)
 }

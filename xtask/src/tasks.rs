@@ -18,11 +18,23 @@ use crate::{
     tools,
 };
 
-/// Builds as the user, and becomes the agent as root.
+/// Builds as the user, and becomes the agent as root. With no way to be root, the agent runs as the user.
 pub fn run(args: &[OsString]) -> Result<()> {
     let agent = build::executable(cargo().args(["build", "--bin", "node-health"]))?;
-    let mut root = as_root().with_context(|| format!("cannot start `{} run`", agent.display()))?;
-    Err(root.arg(agent).arg("run").args(args).exec()).context("cannot start the agent")
+    let mut command = as_root().unwrap_or_else(|_| Command::new("env"));
+    command.arg(&agent).arg("run").args(args);
+    if as_root().is_err() {
+        eprintln!("There is no sudo, so the agent runs as you: it loads no probe, and sees less.");
+        for (flag, name) in [("--socket", "health.sock"), ("--state-dir", "state")] {
+            if !args
+                .iter()
+                .any(|arg| arg.to_string_lossy().starts_with(flag))
+            {
+                command.arg(flag).arg(agent.with_file_name(name));
+            }
+        }
+    }
+    Err(command.exec()).context("cannot start the agent")
 }
 
 pub fn demo() -> Result<()> {
@@ -31,6 +43,15 @@ pub fn demo() -> Result<()> {
     setup::only(setup::DEMO)?;
     let agent = build::executable(cargo().args(["build", "--workspace", "--bin", "node-health"]))?;
     Err(rig("demo", &agent)?.exec()).context("cannot start the demo")
+}
+
+pub fn platforms() -> Result<()> {
+    setup::for_all_platforms()?;
+    let [x86_64, aarch64] = [
+        build::static_release("x86_64")?,
+        build::static_release("aarch64")?,
+    ];
+    rig("platforms", &x86_64)?.arg(aarch64).run()
 }
 
 pub fn soak(length: Duration) -> Result<()> {

@@ -57,13 +57,13 @@ groups:
       # Warnings count, since the dead member of a bond is only one.
       - alert: NodeHealthSwitchFault
         expr: >-
-          count by (switch) (group by (switch, instance) (node_health_alert_neighbor)
+          count by (switch) (group by (switch, instance) (node_health_alert_neighbor{id=~"LinkDown|RdmaPortDown"})
             and on (instance) node_health_mode{mode="active"} == 1) >= 3
         for: 1m
         labels: {severity: critical}
         annotations:
           summary: >-
-            {{ $value }} nodes have faulty links to {{ $labels.switch }}.
+            {{ $value }} nodes have dead links to {{ $labels.switch }}.
             Look at that switch before you drain them.
 
       - alert: NodeHealthSensorFailed

@@ -6,7 +6,8 @@ use anstream::adapter::strip_str;
 use jiff::{SignedDuration, Timestamp};
 use kube::Api;
 use node_health_api::{
-    request::{Answer, Question, REPLY, REQUEST, Request},
+    request::{Answer, NO_SUCH_ALERT, Question, REPLY, REQUEST, Request},
+    summary::{self, Summary},
     terminal::Format,
 };
 use node_health_core::{
@@ -27,11 +28,18 @@ use crate::{hub::Handle, reports};
 /// The plugin has given up on an older request, or was killed, and the fault may be a new one by now.
 const MAX_AGE: SignedDuration = SignedDuration::from_mins(2);
 
+const STALE: &str = "the request is from before the agent's start, or over 2 min old by the node's clock; \
+    try again, or compare the clocks";
+
+/// Of two agents on a Node, the one that does not write lets the other answer first.
+const STANDBY_WAIT: Duration = Duration::from_secs(3);
+
 /// Bounds the writes and the work that requests can cause.
 const PAUSE: Duration = Duration::from_millis(200);
 
 /// It answers in every mode: a person has asked, and nothing acts on the reply.
-pub async fn run(nodes: &Api<Node>, name: &str, watch: &NodeWatch, hub: &Handle) {
+pub async fn run(nodes: &Api<Node>, name: &str, id: &str, watch: &NodeWatch, hub: &Handle) {
+    let started = Timestamp::now();
     hub.snapshots().await;
     let (mut changes, mut backoff) = (watch.subscribe(), Backoff::default());
     // Kept until it is written, so that a failed write does not carry a request out twice.
@@ -41,14 +49,29 @@ pub async fn run(nodes: &Api<Node>, name: &str, watch: &NodeWatch, hub: &Handle)
         let has_work = |node: &&Node| {
             waiting(node, &prefix).is_some() || node.annotation(&(prefix.clone() + REPLY)).is_some()
         };
+        let is_anothers = |node: &Node| {
+            let summary = node.annotation(&format!("{prefix}{}", summary::ANNOTATION));
+            summary
+                .and_then(|it| Summary::parse(it).ok()?.agent)
+                .is_some_and(|writer| writer != id)
+        };
+        if changes
+            .borrow()
+            .as_ref()
+            .filter(has_work)
+            .is_some_and(is_anothers)
+        {
+            sleep(STANDBY_WAIT).await;
+        }
         let node = changes
             .borrow_and_update()
             .as_ref()
             .filter(has_work)
             .cloned();
         if let Some(node) = node.filter(|_| unsent.is_none()) {
-            unsent =
-                Some(json!({"metadata": {"annotations": reply(&node, name, &prefix, hub).await}}));
+            unsent = Some(
+                json!({"metadata": {"annotations": reply(&node, name, &prefix, started, hub).await}}),
+            );
         }
         let Some(patch) = &unsent else {
             let _ = changes.changed().await;
@@ -94,6 +117,7 @@ async fn reply(
     node: &Node,
     name: &str,
     prefix: &str,
+    started: Timestamp,
     hub: &Handle,
 ) -> BTreeMap<String, Option<String>> {
     let mut annotations = BTreeMap::from([(format!("{prefix}{REPLY}"), None)]);
@@ -102,16 +126,16 @@ async fn reply(
     };
     annotations.insert(key.clone(), None);
     if let Some(request) = Request::parse(value) {
-        let age = node
+        // The API server's time for it moves with any later request, and the plugin's clock may be ahead.
+        let written = node
             .written
             .get(key)
-            .map(|at| Timestamp::now().duration_since(*at));
+            .and_then(|at| at.checked_add(Duration::from_secs(1)).ok());
+        let made = written.map_or(request.at, |at| at.min(request.at));
+        let is_stale = made < started || Timestamp::now().duration_since(made) > MAX_AGE;
         let is_command = matches!(request.question, Question::Clear { .. } | Question::Silence);
-        let answer = match is_command && age.is_none_or(|age| age > MAX_AGE) {
-            true => Err(
-                "the request is over 2 min old by the node's clock, so it was not carried out"
-                    .into(),
-            ),
+        let answer = match is_command && is_stale {
+            true => Err(STALE.into()),
             false => answer(&request.question, node, name, prefix, hub).await,
         };
         annotations.insert(format!("{prefix}{REPLY}"), request.reply(&answer));
@@ -173,8 +197,7 @@ async fn answer(
 
 async fn execute(command: Command, hub: &Handle) -> Answer {
     match hub.command(command).await {
-        // In a whole rack, some nodes will not have the alert.
-        (Err(Refusal::NotFound(_)), _) => Ok("no such alert stands".into()),
+        (Err(Refusal::NotFound(_)), _) => Err(NO_SUCH_ALERT.into()),
         (Err(refusal), _) => Err(refusal.to_string()),
         (Ok(done), Err(why)) => Err(format!(
             "{}, but a restart would undo that: {why}",

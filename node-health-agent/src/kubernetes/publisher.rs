@@ -23,10 +23,10 @@ pub async fn run(client: Client, name: String, id: SmolStr, hub: Handle, stored:
     let (nodes, watch) = (Api::all(client), NodeWatch::new(None));
     tokio::join!(
         follow(&nodes, &name, &watch, &hub),
-        write(&nodes, &name, id, &watch, &hub),
+        write(&nodes, &name, id.clone(), &watch, &hub),
         obsolete::remove(&nodes, &name, &watch, &hub, stored),
         requests::forward(&nodes, &name, &watch, &hub),
-        answers::run(&nodes, &name, &watch, &hub),
+        answers::run(&nodes, &name, &id, &watch, &hub),
     );
 }
 

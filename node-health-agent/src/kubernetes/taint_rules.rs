@@ -19,8 +19,15 @@ const GROUP: &str = "resource.k8s.io";
 /// The versions that have one of the two kinds in the form that is read here, the best first.
 const VERSIONS: [&str; 4] = ["v1", "v1beta2", "v1beta1", "v1alpha3"];
 
-/// The standard attribute, and then the name that DraNet and others give it under their own domain.
-const ADDRESS_ATTRIBUTES: [&str; 2] = ["pciBusID", "pciAddress"];
+/// The standard attribute, and then the names under a driver's own domain: DraNet's, and those of earlier
+/// releases of NVIDIA's and AMD's drivers.
+const ADDRESS_ATTRIBUTES: [&str; 5] = [
+    "pciBusID",
+    "pciAddress",
+    "pcieBusID",
+    "pciAddr",
+    "parentPciAddr",
+];
 
 /// After the prefix: the key of the taint and of the rules' label, and the rules' annotations.
 const UNHEALTHY: &str = "unhealthy";
@@ -306,13 +313,14 @@ mod tests {
         let object = json!({"metadata": {}, "spec": {"driver": "d", "pool": {"name": "p"}, "devices": [
             {"name": "a", "nodeName": "n", "attributes": at("resource.kubernetes.io/pciBusID", "00000000:AF:00.0")},
             {"name": "b", "basic": {"nodeName": "n", "attributes": at("dra.net/pciAddress", "0000:b0:00.1")}},
+            {"name": "c", "nodeName": "n", "attributes": at("parentPciAddr", "0000:c0:00.0")},
             {"name": "no-address", "nodeName": "n", "attributes": at("pciBusID", "none")},
             {"name": "no-node", "attributes": at("pciBusID", "b1:00.0")},
         ]}});
         let devices = super::slice(serde_json::from_value(object).unwrap()).devices;
         assert_eq!(
             json!(devices),
-            json!({"n": [["a", "0000:af:00.0"], ["b", "0000:b0:00.1"]]})
+            json!({"n": [["a", "0000:af:00.0"], ["b", "0000:b0:00.1"], ["c", "0000:c0:00.0"]]})
         );
     }
 }

@@ -39,7 +39,16 @@ pub async fn print(out: &mut impl Write, node: &str, hub: &Handle) -> io::Result
     let (parts, history) = hub
         .visit(|hub| (parts(&hub.engine), hub.engine.history()))
         .await;
-    let (machine, read) = read_hardware(parts.clone()).await.unwrap_or_default();
+    let unread = || {
+        (
+            vec![(
+                "Note",
+                "a device does not answer, so no serial number or firmware was read".into(),
+            )],
+            Vec::new(),
+        )
+    };
+    let (machine, read) = read_hardware(parts.clone()).await.unwrap_or_else(unread);
     print_fields(out, &[vec![("Node", node.into())], machine].concat())?;
     if parts.is_empty() {
         writeln!(out, "\nNo alert stands.")?;

@@ -11,7 +11,7 @@ use node_health_api::SensorState;
 use node_health_core::{model::Sensor, signals::catalog};
 use tokio::time::{Instant, sleep};
 
-use self::support::{SensorError, SensorHandle};
+use self::support::{SensorError, SensorHandle, btf};
 use crate::{
     check::Check,
     hub::{Handle, with_config},
@@ -66,6 +66,11 @@ const LAST_RETRY: Duration = Duration::from_mins(5);
 
 /// Runs each sensor on the present runtime, whenever config has it enabled.
 pub fn start(hub: &Handle) {
+    let (sharing, first_verdict) = (btf::Sharing::begin(), hub.clone());
+    tokio::spawn(async move {
+        first_verdict.snapshots().await;
+        tokio::task::spawn_blocking(|| drop(sharing));
+    });
     for task in &TASKS {
         let hub = hub.clone();
         tokio::spawn(async move {

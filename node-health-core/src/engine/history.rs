@@ -6,7 +6,10 @@ use jiff::{SignedDuration, Timestamp};
 use node_health_api::{Action, Alert, AlertId, Occurrence, Severity, Target};
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Transition, pairs};
+use crate::{
+    model::{Transition, pairs},
+    signals::gpu::GPU_FAULT,
+};
 
 pub const MAX_HISTORY: usize = 1000;
 
@@ -44,20 +47,25 @@ impl History {
                 Transition::Regraded(alert) if !alert.is_critical() => {
                     self.demoted.insert((alert.id.clone(), alert.since));
                 }
-                Transition::Cleared { alert, .. } => self.end(alert, now),
+                Transition::Cleared { alert, by_operator } => self.end(alert, *by_operator, now),
                 _ => {}
             }
         }
     }
 
-    fn end(&mut self, alert: &Alert, now: Timestamp) {
+    fn end(&mut self, alert: &Alert, by_operator: bool, now: Timestamp) {
         // The wall clock may have been set back.
         let ended = self.occurrence(alert, Some(now.max(alert.since)));
         if !self.demoted.is_empty() {
             self.demoted.remove(&(alert.id.clone(), alert.since));
         }
-        // A reset shows only as the end of the alert: by a rebind, the driver's word, or a `clear`.
-        if alert.action == Action::Reset && self.asks_for_cure(alert) {
+        // A reset shows only as the end of the alert. That is a `clear`, or for a GPU also a rebind or
+        // the driver's word. Any other alert may end by itself.
+        let was_reset = alert.action == Action::Reset && (by_operator || alert.id == GPU_FAULT.id);
+        if by_operator && alert.action == Action::Repair {
+            // The part has been repaired or replaced, and starts anew.
+            self.cures.remove(&(alert.id.clone(), alert.target.clone()));
+        } else if was_reset && self.asks_for_cure(alert) {
             self.cure_once(&ended, now);
         }
         if self.ended.len() >= MAX_HISTORY {

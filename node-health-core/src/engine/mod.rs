@@ -241,7 +241,8 @@ impl Engine {
             // One wait is not extended, or an agent that is always late would fire no timer.
             Fact::Paused => self.paused_until = self.paused_until.or(Some(at.boot + CATCH_UP)),
             Fact::Config(config) => {
-                let links_changed = self.config.links != config.links;
+                let links_changed = self.config.links != config.links
+                    || self.config.detects(link::LINK_ERRORS) != config.detects(link::LINK_ERRORS);
                 self.configure(config, step);
                 if links_changed {
                     self.update_links(step, Links::configure);

@@ -17,14 +17,18 @@ use crate::{Process, Run, agent::binary, command, process::tool, wait};
 
 /// Linux, and not firmware, handles PCIe errors and hotplug. On a busy host, the early check of
 /// the timer fails for no fault of the guest's.
-const COMMAND_LINE: &str = "console=ttyS0 quiet pcie_ports=native no_timer_check";
+const COMMAND_LINE: &str = "quiet pcie_ports=native no_timer_check";
 
 /// These save emulated work that no test depends on. With `norandmaps`, a program has the same
 /// addresses in each run, so QEMU translates its code only once.
 const FASTER: &str = "norandmaps mitigations=off init_on_alloc=0 cryptomgr.notests";
 
-/// With these two features Linux copies memory with `rep movsb`, which QEMU emulates byte by byte.
-const CPU: &str = "max,erms=off,fsrm=off";
+/// QEMU's words for the machine, and for its console and the serial port of `init.sh`. With the two
+/// features that are off, Linux copies memory with `rep movsb`, which QEMU emulates byte by byte.
+const X86_64: &str = "-machine q35 -cpu max,erms=off,fsrm=off \
+    -global ICH9-LPC.acpi-pci-hotplug-with-bridge-support=off -serial stdio -serial unix:shell";
+const AARCH64: &str = "-machine virt -cpu neoverse-n1 -serial stdio \
+    -chardev socket,id=shell,path=shell -device pci-serial,chardev=shell";
 
 /// See [`Builder::disk`].
 pub const BAD_SECTOR: u64 = 700_000;
@@ -45,7 +49,7 @@ impl Builder {
         let folder = TempDir::with_prefix("guest-").expect("making a scratch folder");
         Self {
             kernel: kernel.clone(),
-            files: Initramfs::new(folder.path().join("root")),
+            files: Initramfs::new(folder.path().join("root"), kernel),
             prelude: String::new(),
             command_line: format!("{COMMAND_LINE} {FASTER}"),
             qemu_args: Vec::new(),
@@ -75,6 +79,14 @@ impl Builder {
     pub fn program_at(self, from: &Path, to: &str) -> Self {
         self.files.program(from, to);
         self
+    }
+
+    /// Copies a program of Debian's, by its path, in the guest's own architecture.
+    pub fn debian_program(self, path: &str) -> Self {
+        match self.kernel.foreign.clone() {
+            None => self.program_at(Path::new(path), path),
+            Some(tree) => self.copy(&tree.join(path.trim_start_matches('/')), path),
+        }
     }
 
     /// Copies a file or a folder.
@@ -179,17 +191,26 @@ impl Builder {
             listener.set_nonblocking(true).expect("it is a socket");
             listener
         });
-        let mut qemu = command("qemu-system-x86_64");
+        let (program, machine, console) = match self.kernel.foreign {
+            None => ("qemu-system-x86_64", X86_64, "ttyS0"),
+            Some(_) => ("qemu-system-aarch64", AARCH64, "ttyAMA0"),
+        };
+        let command_line = format!("console={console} {}", self.command_line);
+        let mut qemu = command(program);
         qemu.current_dir(folder)
-            .args(["-nodefaults", "-no-user-config", "-display", "none"])
-            .args(["-machine", "q35", "-accel", "tcg", "-cpu", CPU])
-            .arg("-global")
-            .arg("ICH9-LPC.acpi-pci-hotplug-with-bridge-support=off")
+            .args([
+                "-nodefaults",
+                "-no-user-config",
+                "-display",
+                "none",
+                "-accel",
+                "tcg",
+            ])
+            .args(machine.split_whitespace())
             // At boot the files are in memory twice, and the first root may take only half of it.
             .args(["-m", &(self.memory + 2 * size).to_string()])
-            .args(["-serial", "stdio", "-serial", "unix:shell"])
             .args(["-qmp", "unix:monitor"])
-            .args(["-initrd", "initramfs", "-append", &self.command_line])
+            .args(["-initrd", "initramfs", "-append", &command_line])
             .arg("-kernel")
             .arg(&self.kernel.image)
             .args(&self.qemu_args);

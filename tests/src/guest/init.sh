@@ -30,19 +30,30 @@ mount --make-rshared /
 ip link set lo up
 . /rig/boot
 
-exec 3<>/dev/ttyS1
-stty raw -echo 115200 <&3
-echo ready >&3
-set +e
+# On aarch64 the console is another kind of port.
+[ "$(uname -m)" = aarch64 ] && port=ttyS0 || port=ttyS1
+
 # In: the script's size on a line, then the script.
 # Out: its status and the sizes of its two outputs on a line, then those.
-while read -r size <&3; do
-    head -c "$size" <&3 >/rig/script
-    # What an earlier script left running keeps the old files.
-    rm -f /rig/out /rig/err
-    sh -e /rig/script </dev/null >/rig/out 2>/rig/err 3>&-
-    set -- $? $(stat -c %s /rig/out /rig/err)
-    echo "$@" >&3
-    [ "$2" = 0 ] || head -c "$2" /rig/out >&3
-    [ "$3" = 0 ] || head -c "$3" /rig/err >&3
-done
+serve() {
+    exec 3<>/dev/$port
+    stty raw -echo 115200 <&3
+    echo ready >&3
+    set +e
+    while read -r size <&3; do
+        head -c "$size" <&3 >/rig/script
+        # What an earlier script left running keeps the old files.
+        rm -f /rig/out /rig/err
+        sh -e /rig/script </dev/null >/rig/out 2>/rig/err 3>&-
+        set -- $? $(stat -c %s /rig/out /rig/err)
+        echo "$@" >&3
+        [ "$2" = 0 ] || head -c "$2" /rig/out >&3
+        [ "$3" = 0 ] || head -c "$3" /rig/err >&3
+    done
+}
+
+if [ -x /lib/systemd/systemd ]; then
+    serve &
+    exec /lib/systemd/systemd
+fi
+serve

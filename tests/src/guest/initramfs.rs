@@ -18,14 +18,28 @@ pub(super) struct Initramfs {
 }
 
 impl Initramfs {
-    pub fn new(root: PathBuf) -> Self {
+    pub fn new(root: PathBuf, kernel: &Kernel) -> Self {
         let this = Self {
             root,
             insmods: String::new(),
             at_boot: String::new(),
         };
         this.write("/init", include_str!("init.sh").as_bytes());
-        this.program(&tool("busybox"), "/bin/busybox");
+        match &kernel.foreign {
+            None => this.program(&tool("busybox"), "/bin/busybox"),
+            Some(tree) => {
+                this.copy(&tree.join("usr/bin/busybox"), "/bin/busybox");
+                // `ldd` cannot tell what its programs need, so all libraries go in.
+                let libraries = fs::read_dir(tree.join("usr/lib/aarch64-linux-gnu"))
+                    .expect("listing the libraries");
+                for file in libraries.flatten().filter(|it| it.path().is_file()) {
+                    this.copy(
+                        &file.path(),
+                        &format!("/lib/{}", file.file_name().display()),
+                    );
+                }
+            }
+        }
         this
     }
 

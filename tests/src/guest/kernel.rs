@@ -5,13 +5,18 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{Run, command, tools};
+use crate::{
+    Run, command,
+    tools::{self, Platform},
+};
 
 #[derive(Clone, Debug)]
 pub struct Kernel {
     /// As `uname -r` prints it, if the image is named `vmlinuz-<release>`.
     pub release: String,
     pub(super) image: PathBuf,
+    /// For aarch64, the tree with the guest's programs, since this machine's would not run there.
+    pub(super) foreign: Option<PathBuf>,
 }
 
 impl Kernel {
@@ -19,7 +24,9 @@ impl Kernel {
     pub fn all() -> Vec<Self> {
         match env::var_os(tools::KERNEL_VARIABLE) {
             Some(image) => vec![Self::at(image.into())],
-            None => tools::KERNELS.map(Self::debian).into(),
+            None => tools::KERNELS
+                .map(|it| Self::unpacked(&tools::kernel_folder(it)))
+                .into(),
         }
     }
 
@@ -31,13 +38,24 @@ impl Kernel {
         Self::all().pop().expect("there is a kernel")
     }
 
-    fn debian(series: &str) -> Self {
-        let files = tools::kernel_folder(series).join("boot").read_dir();
+    pub fn of(platform: &Platform) -> Self {
+        let foreign = (!platform.is_native()).then(|| platform.folder().join("programs"));
+        Self {
+            foreign,
+            ..Self::unpacked(&platform.folder())
+        }
+    }
+
+    fn unpacked(folder: &Path) -> Self {
+        let files = folder.join("boot").read_dir();
         let mut files = files.into_iter().flatten().flatten();
         let Some(image) =
             files.find(|file| file.file_name().to_string_lossy().starts_with("vmlinuz-"))
         else {
-            panic!("Linux {series} is not in the cache: `cargo xtask setup` downloads it");
+            panic!(
+                "{} has no kernel: `cargo xtask setup` downloads it",
+                folder.display()
+            );
         };
         Self::at(image.path())
     }
@@ -45,7 +63,11 @@ impl Kernel {
     fn at(image: PathBuf) -> Self {
         let name = image.file_name().unwrap_or_default().to_string_lossy();
         let release = name.trim_start_matches("vmlinuz-").to_owned();
-        Self { release, image }
+        Self {
+            release,
+            image,
+            foreign: None,
+        }
     }
 
     /// The image is `<root>/boot/vmlinuz-<release>`, and its modules are in `<root>/lib/modules`.

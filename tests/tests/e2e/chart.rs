@@ -410,7 +410,7 @@ fn the_schema_takes_each_example_of_the_manual() {
 
 #[test]
 fn the_admission_policy_is_left_out_below_kubernetes_1_30() {
-    for (version, policies) in [("1.29.9", 0), ("v1.30.0-eks-1234", 3)] {
+    for (version, policies) in [("1.29.9", 0), ("v1.30.0-eks-1234", 4)] {
         let objects = Objects::render(&json!({}), &["--kube-version", version]);
         for kind in [
             "ValidatingAdmissionPolicy",

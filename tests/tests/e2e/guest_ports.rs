@@ -1,6 +1,8 @@
 //! What needs real drivers: LLDP through a NIC's filter and a bond, a driver's reason and error
 //! counters, the hardware in a ticket, and a fault that real reboots do not cure.
 
+use std::{thread, time::Duration};
+
 use node_health_tests::{
     ApiServer, Guest, GuestAgent, Health, Kernel, Lab, Status, Switch,
     faults::{self, cause},
@@ -88,29 +90,24 @@ fn errors_warn_and_a_dead_link_gives_its_reason(guest: &Guest, agent: &GuestAgen
         };
         wait::until(text, || agent.status(), has_text)
     };
-    // Errors in the 20 s after a link comes up do not count, so they keep coming.
+    // Errors in the 20 s after a link comes up do not count, and FEC is read once a minute after that.
     let mut count = 0;
-    let mut warn = |crc: u32, fec: u32, text: &str| {
-        let status = || {
+    for text in [
+        "100 or more CRC errors",
+        "10 or more uncorrected FEC blocks",
+    ] {
+        wait::ok_within(Duration::from_mins(3), text, || {
             count += 100;
-            // The new alias is a link event, after which the agent reads the counters.
-            cause(guest, &format!("errors {} {}", count * crc, count * fec));
-            guest
-                .sh(&format!("ip link set fault0 alias a{count}; sleep 1"))
-                .ok();
-            agent.status()
-        };
-        wait::until(text, status, |now| {
-            now.alert("LinkErrors")["message"]
-                .as_str()
-                .is_some_and(|it| it.contains(text))
-        })
-    };
-    assert_eq!(
-        warn(1, 0, "100 or more CRC errors").alert("LinkErrors")["severity"],
-        "warning"
-    );
-    warn(1, 1, "10 or more uncorrected FEC blocks");
+            cause(guest, &format!("errors {count} {count}"));
+            thread::sleep(Duration::from_secs(2));
+            let alert = agent.status().alert("LinkErrors").clone();
+            anyhow::ensure!(
+                alert["severity"] == "warning" && alert.to_string().contains(text),
+                "{alert}"
+            );
+            Ok(())
+        });
+    }
 
     cause(guest, "cut 3 1");
     wait_text(

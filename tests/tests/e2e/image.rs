@@ -2,7 +2,10 @@
 
 use std::fs;
 
-use node_health_tests::{oci::Image, process::tool};
+use node_health_tests::{
+    oci::{self, Image},
+    process::tool,
+};
 
 use crate::chart::deploy;
 
@@ -11,7 +14,7 @@ fn an_image_is_the_same_each_time_and_only_of_a_static_program() {
     let folder = tempfile::tempdir().unwrap();
     let (program, archive) = (folder.path().join("program"), folder.path().join("image"));
     let build = || {
-        let written = Image::agent(&program).write(&archive, false);
+        let written = oci::write(&[Image::agent(&program)], &archive, false);
         written.map(|()| fs::read(&archive).unwrap())
     };
     fs::copy(tool("busybox"), &program).unwrap();

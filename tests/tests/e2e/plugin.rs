@@ -28,7 +28,9 @@ type Step = fn(&Fleet);
 fn an_operator_runs_a_fleet_through_kubectl() {
     let lab = Lab::new();
     let api = ApiServer::new(&lab);
-    api.apply(include_str!("../../../deploy/node-health.yaml"));
+    // As the chart renders it for a rule with a condition of its own.
+    let manifest = include_str!("../../../deploy/node-health.yaml");
+    api.apply(&manifest.replace("'GPUProblem',", "'GPUProblem', 'LustreProblem',"));
     let token = |node: &str| api.account_on(node, "node-health", "node-health").token;
     let workers = [1, 2, 3].map(|number| Worker::start(&api, number, CONFIG, token));
     for (worker, (switch, rack)) in
@@ -49,7 +51,7 @@ fn an_operator_runs_a_fleet_through_kubectl() {
         a_missing_permission_is_named,
         it_follows_kubectls_habits,
         kubectl_completes_its_commands,
-        an_agent_that_only_observes_still_answers,
+        a_rules_condition_counts_and_an_agent_that_only_observes_still_answers,
         a_silent_agent_is_a_group_and_holds_up_no_other,
     ];
     steps.iter().for_each(|step| step(&fleet));
@@ -224,6 +226,11 @@ fn silence_and_clear_report_what_each_agent_did(Fleet { workers, api, .. }: &Fle
             .contains("but the fault is still present")
     );
 
+    assert_fails(api.plugin("clear linkdown node-1"), &["no such alert"]);
+    assert_fails(
+        api.plugin("clear LinkDown --target eth9 -l rack=a"),
+        &["none of the nodes"],
+    );
     assert_fails(api.plugin("clear LinkDown"), &["NODE", "--selector"]);
     assert_fails(
         api.plugin("silence --for 1h -l rack=c"),
@@ -392,7 +399,18 @@ fn kubectl_completes_its_commands(Fleet { api, .. }: &Fleet) {
     );
 }
 
-fn an_agent_that_only_observes_still_answers(Fleet { workers, api, .. }: &Fleet) {
+fn a_rules_condition_counts_and_an_agent_that_only_observes_still_answers(
+    Fleet { workers, api, .. }: &Fleet,
+) {
+    // The lab has no kernel log, so this condition is `Unknown`.
+    let rule = "rules: [{id: Evicted, kernelLog: evicted, condition: LustreProblem}]";
+    workers[1].with(|it| it.agent.set_config(rule));
+    wait::until(
+        "the rule's condition",
+        || api.plugin("status -o json").json(),
+        |it| it["unknown"]["LustreProblem"] == json!(["node-2"]),
+    );
+
     workers[1].with(|it| it.agent.set_config("{observeOnly: true}"));
     wait::until(
         "its marks to go",
@@ -433,25 +451,15 @@ fn a_silent_agent_is_a_group_and_holds_up_no_other(Fleet { workers, api, lab }: 
         |it| it.as_array().unwrap().contains(&silent),
     );
 
-    // The request of a plugin that was killed long ago must not clear a later fault.
-    let request =
-        json!({"version": 1, "key": "", "question": {"clear": {"id": "LinkDown"}}}).to_string();
-    let fields = json!([{"manager": "old", "operation": "Update", "apiVersion": "v1", "time": "2020-01-01T00:00:00Z",
-        "fieldsType": "FieldsV1", "fieldsV1": {"f:metadata": {"f:annotations": {"f:node-health/request.1": {}}}}}]);
-    for metadata in [
-        json!({"annotations": {"node-health/request.1": request}}),
-        json!({"managedFields": fields}),
-    ] {
-        api.kubectl(&[
-            "patch",
-            "node",
-            "node-3",
-            "--type=merge",
-            "-p",
-            &json!({"metadata": metadata}).to_string(),
-        ])
-        .ok();
-    }
+    // The request of a plugin that was killed must not clear a fault that the agent finds later.
+    let request = json!({"version": 1, "key": "", "at": jiff::Timestamp::now(), "question": {"clear": {"id": "LinkDown"}}});
+    api.kubectl(&[
+        "annotate",
+        "node",
+        "node-3",
+        &format!("node-health/request.1={request}"),
+    ])
+    .ok();
     workers[2].with(|it| it.agent.restart());
     wait_until_tidy(api);
     let status = workers[2].status();

@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeSet, fmt};
 
-use node_health_api::{ConditionStatus, Health, Mode, NodeState, SensorState, Severity, Status};
+use node_health_api::{
+    ConditionStatus, Health, Mode, NodeState, SensorState, Severity, Softened, Status,
+};
 use prometheus_client::metrics::gauge::ConstGauge;
 
 use super::Page;
@@ -80,7 +82,11 @@ fn alerts(status: &Status, page: &mut Page) -> fmt::Result {
     page.family("alert", "1 for each standing alert.", labels, each)?;
 
     let each = status.alerts.iter().filter_map(|alert| {
-        let neighbor = alert.neighbor.as_ref()?;
+        // Planned work on a switch must page nobody.
+        let neighbor = alert
+            .neighbor
+            .as_ref()
+            .filter(|_| alert.softened != Some(Softened::Silenced))?;
         Some((
             [
                 &*alert.id,
@@ -91,7 +97,7 @@ fn alerts(status: &Status, page: &mut Page) -> fmt::Result {
             flag(true),
         ))
     });
-    let help = "1 for each standing alert that names a switch port.";
+    let help = "1 for each standing alert that names a switch port, and is not silenced.";
     page.family(
         "alert_neighbor",
         help,

@@ -33,7 +33,9 @@ pub const TASK: SensorTask = SensorTask {
     run: |handle| Box::pin(run(handle)),
 };
 
-/// Each attempt parses the kernel's BTF, which takes tens of MiB and much more CPU than an idle agent.
+const HOOK: &str = "linkwatch_fire_event";
+
+/// Each attempt reads the kernel's BTF, which takes some MiB and much more CPU than an idle agent.
 const RETRY_IF_REFUSED: Duration = Duration::from_hours(1);
 
 async fn run(handle: &SensorHandle) -> Stopped {
@@ -63,7 +65,8 @@ async fn listen(handle: &SensorHandle) -> anyhow::Result<Infallible> {
     };
     let attach = |ebpf: &mut Ebpf| {
         let program = probe::program::<FEntry>(ebpf, "carrier")?;
-        program.load("linkwatch_fire_event", &aya::Btf::from_sys_fs()?)?;
+        let id = btf::Btf::of_kernel()?.function(HOOK)?;
+        program.load(HOOK, &btf::with_only_function(HOOK, id)?)?;
         Ok(program.attach().map(drop)?)
     };
     let (mut ebpf, ()) = probe::load(probe::object!("carrier"), prepare, attach).await?;

@@ -40,44 +40,47 @@ const MAX_DEPTH: usize = 8;
 /// `link_event` tells that a link may have a new reason.
 pub async fn run(handle: &SensorHandle, link_event: &Notify) -> Stopped {
     let mut requests = handle.hub.requests.subscribe::<DetailsInterest>();
-    let mut sent = Default::default();
+    let source = (
+        Socket::open(None)?,
+        DetailsInterest::default(),
+        Ports::default(),
+    );
+    let mut poller = Poller::new(
+        "asking the NICs' drivers",
+        source,
+        |(socket, interest, ports)| {
+            let mut details = read(socket, interest);
+            ports.read(interest, socket, &mut details);
+            details
+        },
+    );
+    let (mut polled, mut sent) = (DetailsInterest::default(), LinkDetails::default());
     loop {
         let interest = requests.latest();
-        let idle = interest == DetailsInterest::default();
-        let source = (
-            Socket::open(None)?,
-            interest.clone(),
-            Ports::new(interest.ports.clone()),
-        );
-        let mut poller = Poller::new(
-            "asking the NICs' drivers",
-            source,
-            |(socket, interest, ports)| {
-                let mut details = read(socket, interest);
-                ports.read(socket, &mut details);
-                details
-            },
-        );
-        loop {
-            let details = if idle {
-                LinkDetails::default()
-            } else {
-                poller.read(handle).await?
-            };
-            let every = match (details.detached.is_empty(), interest.bonds.is_empty()) {
-                (false, _) => FAST_POLL,
-                (true, false) => POLL_WITH_BONDS,
-                (true, true) => POLL,
-            };
-            let reading = (interest.clone(), details.clone());
-            if std::mem::replace(&mut sent, reading) != sent {
-                handle.send(LinkFact::Details(Arc::new(details))).await;
-            }
-            tokio::select! {
-                changed = poller.changed(every), if !idle => changed?,
-                () = requests.changed() => break,
-                () = async { link_event.notified().await; sleep(AFTER_EVENT).await } => break,
-            }
+        let (idle, is_new) = (interest == DetailsInterest::default(), interest != polled);
+        if is_new {
+            polled = interest.clone();
+            poller
+                .with_source(handle, |source| source.1 = interest)
+                .await?;
+        }
+        let details = if idle {
+            LinkDetails::default()
+        } else {
+            poller.read(handle).await?
+        };
+        let every = match (details.detached.is_empty(), polled.bonds.is_empty()) {
+            (false, _) => FAST_POLL,
+            (true, false) => POLL_WITH_BONDS,
+            (true, true) => POLL,
+        };
+        if std::mem::replace(&mut sent, details.clone()) != details || is_new {
+            handle.send(LinkFact::Details(Arc::new(details))).await;
+        }
+        tokio::select! {
+            changed = poller.changed(every), if !idle => changed?,
+            () = requests.changed() => {}
+            () = async { link_event.notified().await; sleep(AFTER_EVENT).await } => {}
         }
     }
 }

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use node_health_core::signals::link::{ErrorCounts, LinkDetails};
+use node_health_core::signals::link::{DetailsInterest, ErrorCounts, LinkDetails, RETRAINING};
 use rustix::net::netlink::GENERIC;
 use smol_str::SmolStr;
 
@@ -21,8 +21,9 @@ use crate::{
     sysfs,
 };
 
-/// Each reading is a command to the NIC's firmware.
-const FEC_POLL: Duration = Duration::from_secs(60);
+/// A reading of FEC or of a reason is a command to the NIC's firmware, during which the kernel holds
+/// the lock for all changes of the network.
+const FIRMWARE_POLL: Duration = Duration::from_secs(60);
 
 const LINKSTATE_GET: u8 = 6;
 const FEC_GET: u8 = 29;
@@ -89,56 +90,57 @@ const REASONS: [(&str, &[&str]); 11] = [
     ("transceiver issue", &["not ready"]),
 ];
 
+#[derive(Default)]
 pub struct Ports {
-    indexes: Vec<u32>,
     /// `None` until the first reading, and on a kernel without ethtool's netlink interface.
     ethtool: Option<(Socket, u16)>,
-    fec: BTreeMap<u32, u64>,
-    fec_read: Option<Instant>,
+    answers: BTreeMap<u32, Answers>,
+}
+
+/// What a link's firmware has said since its carrier last changed.
+struct Answers {
+    carrier_changes: Option<u32>,
+    due: Instant,
+    fec: Option<u64>,
+    reason: Option<SmolStr>,
 }
 
 impl Ports {
-    pub fn new(indexes: Vec<u32>) -> Self {
-        Self {
-            indexes,
-            ethtool: None,
-            fec: BTreeMap::new(),
-            fec_read: None,
-        }
-    }
-
     /// Adds to `details`. It may block.
-    pub fn read(&mut self, socket: &Socket, details: &mut LinkDetails) {
-        if self.fec_read.is_none() {
+    pub fn read(&mut self, interest: &DetailsInterest, socket: &Socket, details: &mut LinkDetails) {
+        if self.ethtool.is_none() {
             let family = Family::find("ethtool", "monitor").ok().flatten();
             self.ethtool = Socket::open(Some(GENERIC)).ok().zip(family.map(|it| it.id));
         }
-        let is_fec_due = self.fec_read.is_none_or(|at| at.elapsed() >= FEC_POLL);
-        if is_fec_due {
-            (self.fec, self.fec_read) = (BTreeMap::new(), Some(Instant::now()));
-        }
-        for &index in &self.indexes {
-            let link = Interface::at(index, socket).filter(|it| it.has_flag(libc::IFF_UP));
-            let link = link.map(|it| {
-                (
-                    Path::new("/sys/class/net").join(it.name()),
-                    it.has_flag(libc::IFF_RUNNING),
-                )
-            });
+        let mut known = std::mem::take(&mut self.answers);
+        for &index in &interest.ports {
             let mut counts = ErrorCounts::default();
-            match link {
-                Some((folder, true)) => {
-                    let fec = is_fec_due.then(|| self.uncorrected_blocks(index)).flatten();
-                    self.fec.extend(fec.map(|count| (index, count)));
-                    counts.fec = self.fec.get(&index).copied();
-                    counts.crc = sysfs::try_read(folder.join("statistics/rx_crc_errors"));
+            if let Some(link) = Interface::at(index, socket).filter(|it| it.has_flag(libc::IFF_UP))
+            {
+                let (folder, is_up) = (
+                    Path::new("/sys/class/net").join(link.name()),
+                    link.has_flag(libc::IFF_RUNNING),
+                );
+                let mut answers = Answers::current(known.remove(&index), &folder, is_up);
+                if Instant::now() >= answers.due {
+                    answers.fec = (is_up && interest.counts_errors)
+                        .then(|| self.uncorrected_blocks(index))
+                        .flatten();
+                    answers.reason = (!is_up && !is_suspended(&folder))
+                        .then(|| self.reason(index))
+                        .flatten();
+                    answers.due = Instant::now() + FIRMWARE_POLL;
                 }
-                Some((folder, false)) if !is_suspended(&folder) => {
-                    details
-                        .reasons
-                        .extend(self.reason(index).map(|why| (index, why)));
+                if is_up && interest.counts_errors {
+                    (counts.crc, counts.fec) = (
+                        sysfs::try_read(folder.join("statistics/rx_crc_errors")),
+                        answers.fec,
+                    );
                 }
-                _ => {}
+                details
+                    .reasons
+                    .extend(answers.reason.clone().map(|why| (index, why)));
+                self.answers.insert(index, answers);
             }
             details.errors.push((index, counts));
         }
@@ -166,6 +168,23 @@ impl Ports {
         put_attribute(&mut request, HEADER, &header);
         let reply = socket.request(*family, false, &request).ok()?.pop()?;
         reply.get(genetlink::HEADER..).map(Into::into)
+    }
+}
+
+impl Answers {
+    /// At first and after a change of carrier, the reason is due at once. The FEC counter waits until the link has trained.
+    fn current(known: Option<Self>, interface: &Path, is_up: bool) -> Self {
+        let carrier_changes = sysfs::try_read(interface.join("carrier_changes"));
+        let pause = if is_up { RETRAINING.0 } else { Duration::ZERO };
+        let anew = Self {
+            carrier_changes,
+            due: Instant::now() + pause,
+            fec: None,
+            reason: None,
+        };
+        known
+            .filter(|it| it.carrier_changes == carrier_changes)
+            .unwrap_or(anew)
     }
 }
 

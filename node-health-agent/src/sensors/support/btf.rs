@@ -4,15 +4,22 @@
 //! build the whole type graph, which takes tens of MiB, or have a licence unfit for a static
 //! binary. This keeps one index entry for each type.
 
-use std::fs;
+use std::{
+    fs,
+    sync::{Arc, Mutex, Weak},
+};
 
 use anyhow::{Context, ensure};
+
+use super::lock;
 
 pub const PATH: &str = "/sys/kernel/btf/vmlinux";
 
 const MAGIC: u16 = 0xeb9f;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
+const POINTER: u32 = 2;
+const FUNCTION: u32 = 12;
 /// Typedef, volatile, const, restrict and type tag: each only wraps another type.
 const WRAPPERS: [u32; 5] = [8, 9, 10, 11, 18];
 /// Deeper than any nesting of anonymous members in the kernel.
@@ -23,14 +30,39 @@ pub struct Btf {
     /// Where the string section starts.
     strings: usize,
     /// Where the record of type `n + 1` starts.
-    types: Vec<usize>,
+    types: Vec<u32>,
+    /// The same for the structs, which are few.
+    structs: Vec<usize>,
+}
+
+type Slot = Mutex<Option<Arc<Btf>>>;
+
+static SHARED: Mutex<Weak<Slot>> = Mutex::new(Weak::new());
+
+/// While this lives, the kernel's BTF is read only once. It takes some MiB, so drop this after the start.
+pub struct Sharing(Arc<Slot>);
+
+impl Sharing {
+    pub fn begin() -> Self {
+        let mut shared = lock(&SHARED);
+        let slot = shared.upgrade().unwrap_or_default();
+        *shared = Arc::downgrade(&slot);
+        Self(slot)
+    }
 }
 
 impl Btf {
-    pub fn of_kernel() -> anyhow::Result<Self> {
+    pub fn of_kernel() -> anyhow::Result<Arc<Self>> {
+        let sharing = Sharing::begin();
+        let mut slot = lock(&sharing.0);
+        if let Some(btf) = &*slot {
+            return Ok(Arc::clone(btf));
+        }
         let fix = "use a kernel built with CONFIG_DEBUG_INFO_BTF, and mount /sys";
         let bytes = fs::read(PATH).with_context(|| format!("cannot read {PATH}; {fix}"))?;
-        Self::parse(bytes).with_context(|| format!("{PATH} is not BTF that this version can read"))
+        let btf = Self::parse(bytes)
+            .with_context(|| format!("{PATH} is not BTF that this version can read"))?;
+        Ok(Arc::clone(slot.insert(Arc::new(btf))))
     }
 
     fn parse(bytes: Vec<u8>) -> Option<Self> {
@@ -38,6 +70,7 @@ impl Btf {
             bytes,
             strings: 0,
             types: Vec::new(),
+            structs: Vec::new(),
         };
         btf.bytes.starts_with(&MAGIC.to_ne_bytes()).then_some(())?;
         // The fields of `btf_header`: hdr_len, type_off, type_len and str_off.
@@ -46,8 +79,11 @@ impl Btf {
         let end = at + btf.size(12)?;
         btf.strings = header + btf.size(16)?;
         while at < end {
-            btf.types.push(at);
+            btf.types.push(at.try_into().ok()?);
             let (kind, count) = btf.info(at)?;
+            if kind == STRUCT {
+                btf.structs.push(at);
+            }
             // A type is a 12-byte `btf_type`, and then data whose size depends on its `BTF_KIND_*`.
             let data = match kind {
                 2 | 7..=12 | 16 | 18 => 0,
@@ -66,19 +102,27 @@ impl Btf {
     pub fn offset(&self, path: &str) -> anyhow::Result<u32> {
         let mut names = path.split('.');
         let outer = names.next().unwrap_or_default();
-        let is_outer = |at: &usize| {
-            self.info(*at).is_some_and(|(kind, _)| kind == STRUCT) && self.is_named(*at, outer)
-        };
+        let is_outer = |at: &usize| self.is_named(*at, outer);
         let walk = |start| {
             names.clone().try_fold((0, start), |(bits, at), name| {
                 let (offset, member) = self.member(at, name, MAX_DEPTH)?;
                 Some((u32::checked_add(bits, offset)?, member))
             })
         };
-        let found = self.types.iter().copied().filter(is_outer).find_map(walk);
+        let found = self.structs.iter().copied().filter(is_outer).find_map(walk);
         let (bits, _) = found.with_context(|| format!("this kernel has no {path}"))?;
         ensure!(bits % 8 == 0, "{path} is a bit field in this kernel");
         Ok(bits / 8)
+    }
+
+    /// The id of a function's type.
+    pub fn function(&self, name: &str) -> anyhow::Result<usize> {
+        let is_it = |at: &u32| {
+            let at = *at as usize;
+            self.info(at).is_some_and(|(kind, _)| kind == FUNCTION) && self.is_named(at, name)
+        };
+        let index = self.types.iter().position(is_it);
+        Ok(1 + index.with_context(|| format!("this kernel has no function {name}"))?)
     }
 
     /// A member's offset in bits, and its type.
@@ -104,7 +148,9 @@ impl Btf {
     }
 
     fn type_at(&self, at: usize) -> Option<usize> {
-        self.types.get(self.size(at)?.checked_sub(1)?).copied()
+        self.types
+            .get(self.size(at)?.checked_sub(1)?)
+            .map(|at| *at as usize)
     }
 
     /// A type's kind, and how many members it has.
@@ -128,6 +174,25 @@ impl Btf {
     }
 }
 
+/// BTF that has only this function at its id, after as many fillers.
+///
+/// aya takes the function of an fentry program only as a name to look up. Its own parse of the
+/// kernel's BTF would be most of the agent's peak memory.
+pub fn with_only_function(name: &str, id: usize) -> anyhow::Result<aya::Btf> {
+    const HEADER: u32 = 24;
+    const VERSION: u8 = 1;
+    let (types, strings) = (u32::try_from(12 * id)?, format!("\0{name}\0"));
+    let filler = [0, POINTER << 24, 0];
+    let words = [HEADER, 0, types, types, strings.len().try_into()?].into_iter();
+    let words = words
+        .chain(std::iter::repeat_n(filler, id - 1).flatten())
+        .chain([1, FUNCTION << 24, 0]);
+    let mut bytes = [MAGIC.to_ne_bytes(), [VERSION, 0]].concat();
+    words.for_each(|word| bytes.extend(word.to_ne_bytes()));
+    bytes.extend(strings.as_bytes());
+    Ok(aya::Btf::parse(&bytes, aya::Endianness::default())?)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -142,6 +207,26 @@ mod tests {
         assert_eq!(btf.offset("mm_struct.env_end").unwrap(), start + 8);
         let error = btf.offset("mm_struct.env").unwrap_err();
         assert_eq!(error.to_string(), "this kernel has no mm_struct.env");
+    }
+
+    #[test]
+    fn a_function_has_the_id_that_aya_finds_and_shared_btf_is_read_once() {
+        let _sharing = Sharing::begin();
+        assert!(Arc::ptr_eq(
+            &Btf::of_kernel().unwrap(),
+            &Btf::of_kernel().unwrap()
+        ));
+        let id = Btf::of_kernel().unwrap().function("vfs_read").unwrap();
+        for btf in [
+            aya::Btf::from_sys_fs().unwrap(),
+            with_only_function("vfs_read", id).unwrap(),
+        ] {
+            let kind = FUNCTION.try_into().unwrap();
+            assert_eq!(
+                btf.id_by_type_name_kind("vfs_read", kind).unwrap() as usize,
+                id
+            );
+        }
     }
 
     #[test]

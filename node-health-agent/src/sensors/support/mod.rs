@@ -1,6 +1,7 @@
 //! What several sensors share.
 
 pub mod btf;
+mod classic;
 pub mod errors;
 #[cfg(test)]
 pub(super) mod fixture;
@@ -8,6 +9,7 @@ pub mod genetlink;
 mod handle;
 pub mod host;
 pub mod interface;
+mod loader;
 pub mod mounts;
 pub mod netlink;
 pub mod pci;

@@ -15,6 +15,8 @@ use rustix::net::{
 };
 use tokio::io::{Interest, unix::AsyncFd};
 
+use super::classic::{self, Step};
+
 pub const HEADER: usize = 16;
 
 /// The kernel fills at most 32 KiB at a time, unless one message needs more.
@@ -47,21 +49,11 @@ impl Socket {
         set_option(self, SOL_NETLINK, libc::NETLINK_ADD_MEMBERSHIP, &group)
     }
 
-    /// Has the kernel drop each message for which this classic BPF program returns 0. A step is its
-    /// code, its constant, and how many steps to skip if its test fails.
-    pub fn filter(socket: impl AsFd, steps: &[(u32, u32, u8)]) -> io::Result<()> {
-        let step = |&(code, k, jf): &(u32, u32, u8)| libc::sock_filter {
-            code: code as u16,
-            jt: 0,
-            jf,
-            k,
-        };
-        let mut steps: Vec<_> = steps.iter().map(step).collect();
-        let program = libc::sock_fprog {
-            len: steps.len() as u16,
-            filter: steps.as_mut_ptr(),
-        };
-        set_option(socket, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &program)
+    /// Has the kernel drop each message for which this program returns 0.
+    pub fn filter(socket: impl AsFd, steps: &[Step]) -> io::Result<()> {
+        classic::with_program(steps, |it| {
+            set_option(socket, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, it)
+        })
     }
 
     /// Needs `CAP_NET_BROADCAST`.

@@ -23,10 +23,16 @@ use tokio::{
 };
 
 use super::{SensorError, SensorHandle, lock};
-use crate::sysfs;
+use crate::{clock, sysfs};
 
 /// A poll that is this late may be stuck.
 const LATE: Duration = Duration::from_secs(1);
+
+/// Polls fall on the multiples of their period, so that those of all sensors wake the machine together.
+fn until_next(every: Duration) -> Duration {
+    let period = u64::try_from(every.as_nanos()).unwrap_or(u64::MAX).max(1);
+    Duration::from_nanos(period - clock::boot().0 % period)
+}
 
 /// Takes readings of type `T` from a `Source`, which may keep files open and remember things.
 pub struct Poller<Source, T> {
@@ -86,7 +92,7 @@ impl<Source: Send + 'static, T: Clone + PartialEq + Send + 'static> Poller<Sourc
                 it_value: (every + LATE).try_into().unwrap_or_default(),
             };
             while timerfd_settime(&watchdog, TimerfdTimerFlags::empty(), &postponed).is_ok()
-                && cancelled.recv_timeout(every) == Err(RecvTimeoutError::Timeout)
+                && cancelled.recv_timeout(until_next(every)) == Err(RecvTimeoutError::Timeout)
                 && sysfs::checked(read).is_ok_and(|reading| Some(reading) == last)
             {}
         };

@@ -1,10 +1,10 @@
 //! Loads an eBPF object, or says why it cannot.
 
-use std::{collections::BTreeSet, fs, io, os::unix::fs::MetadataExt, sync::Mutex};
+use std::{fs, io, os::unix::fs::MetadataExt, sync::Mutex};
 
 use anyhow::{Context, anyhow};
 use aya::{
-    Ebpf, EbpfLoader,
+    Ebpf,
     maps::{Map, MapError},
     programs::{Program, ProgramError, RawTracePoint},
 };
@@ -15,7 +15,7 @@ use rustix::{
 };
 use tokio::io::{Interest, unix::AsyncFd};
 
-use super::{btf::Btf, lock};
+use super::{btf::Btf, loader::Loader, lock};
 
 /// How the detail of a sensor starts that lockdown has stopped. `check` passes without such a sensor.
 pub const LOCKED_DOWN: &str = "the kernel is locked down";
@@ -47,38 +47,6 @@ impl Globals {
     }
 }
 
-/// One of aya's loaders serves all objects, since making one parses the kernel's BTF.
-struct Loader {
-    aya: EbpfLoader<'static>,
-    /// The loader borrows the globals' values for as long as it lives. They are a few dozen offsets.
-    values: BTreeSet<&'static u32>,
-}
-
-impl Loader {
-    fn new() -> Self {
-        let mut aya = EbpfLoader::new();
-        // Our objects have no relocations, so aya's copy of the kernel's BTF can go at once.
-        aya.btf(None);
-        let values = BTreeSet::new();
-        Self { aya, values }
-    }
-
-    fn load(&mut self, object: &[u8], globals: &Globals) -> anyhow::Result<Ebpf> {
-        for (name, value) in &globals.0 {
-            let kept = self.values.get(value).copied();
-            let kept = kept.unwrap_or_else(|| Box::leak(Box::new(*value)));
-            self.values.insert(kept);
-            self.aya.override_global(name, kept, true);
-        }
-        let loaded = self.aya.load(object);
-        // It cannot forget a global, so each goes back to what every object starts with.
-        for (name, _) in &globals.0 {
-            self.aya.override_global(name, &0u32, false);
-        }
-        Ok(loaded?)
-    }
-}
-
 /// Loads an object off the hot path: `prepare` sets its globals, and `attach` starts its programs.
 /// Dropping the result detaches them. An error names the cause and the fix where we can tell them.
 pub async fn load<T: Send + 'static>(
@@ -86,20 +54,21 @@ pub async fn load<T: Send + 'static>(
     prepare: impl FnOnce(&mut Globals) -> anyhow::Result<()> + Send + 'static,
     attach: impl FnOnce(&mut Ebpf) -> anyhow::Result<T> + Send + 'static,
 ) -> anyhow::Result<(Ebpf, T)> {
-    /// Also makes loads take turns, since each may hold a copy of the kernel's BTF.
     static LOADER: Mutex<Option<Loader>> = Mutex::new(None);
 
-    let load = move |loader: &mut Loader| {
+    let load = move || {
         // Before Linux 5.11, maps count against this limit. If it cannot rise, `explain` says so.
         crate::memory::lift_lock_limit();
         let mut globals = Globals::default();
         prepare(&mut globals)?;
-        let mut ebpf = loader.load(object, &globals)?;
+        let mut ebpf = lock(&LOADER)
+            .get_or_insert_with(Loader::new)
+            .load(object, &globals.0)?;
+        // The verifier takes longest, and checks several probes at once.
         attach(&mut ebpf).map(|attached| (ebpf, attached))
     };
     let guarded = move || {
-        let mut loader = lock(&LOADER);
-        let result = load(loader.get_or_insert_with(Loader::new)).map_err(explain);
+        let result = load().map_err(explain);
         crate::memory::release_free();
         result
     };

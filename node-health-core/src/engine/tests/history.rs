@@ -165,6 +165,25 @@ fn a_reset_and_a_reboot_each_count_once_and_for_their_own_gpu() {
     assert_eq!(xid(&mut sim, 12, 48), Action::Repair);
     assert_eq!(sim.condition(REBOOT_RECOMMENDED), False);
     assert_eq!(xid(&mut sim, 13, 48), Action::Reset);
+
+    // It stays withdrawn until it has been replaced, and the new GPU starts anew.
+    sim.reboot();
+    sim.wait(Span::secs(1));
+    sim.assert_one("critical", "GpuFault", GPU0);
+    assert_eq!(sim.alert("GpuFault").unwrap().action, Action::Repair);
+    sim.clear("GpuFault").unwrap();
+    assert_eq!(xid(&mut sim, 12, 48), Action::Reset);
+}
+
+#[test]
+fn an_alert_that_ends_by_itself_has_had_no_reset() {
+    let mut sim = node(json!({"detectors": {"LinkDown": {"action": "reset"}}}));
+    for _ in 0..4 {
+        sim.pull("eth0");
+        assert_eq!(sim.alert("LinkDown").unwrap().action, Action::Reset);
+        sim.plug("eth0");
+        sim.wait(Span::mins(60));
+    }
 }
 
 #[test]

@@ -326,6 +326,8 @@ pub struct DetailsInterest {
     pub bonds: Vec<u32>,
     /// For their error counters and their reasons.
     pub ports: Vec<u32>,
+    /// False while config switches `LinkErrors` off.
+    pub counts_errors: bool,
 }
 
 /// The watched links that may have a cable, by their index, for the LLDP sensor.

@@ -9,13 +9,16 @@ mod tests;
 
 use node_health_api::conditions::NETWORK_LINK_PROBLEM;
 
-pub use self::detectors::link_flapping::LINK_FLAPPING;
+pub use self::detectors::{link_errors::RETRAINING, link_flapping::LINK_FLAPPING};
 pub use self::{
     config::*,
     facts::*,
     inventory::{Link, LinkChange, Links, Presence},
 };
-pub(crate) use self::{detectors::link_down::LINK_DOWN, inventory::LinkContext};
+pub(crate) use self::{
+    detectors::{link_down::LINK_DOWN, link_errors::LINK_ERRORS},
+    inventory::LinkContext,
+};
 use crate::model::Sensor;
 
 pub const SENSOR: &Sensor = &Sensor {

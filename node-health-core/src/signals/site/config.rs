@@ -73,7 +73,7 @@ fn warning() -> Severity {
 }
 
 fn site_problem() -> SmolStr {
-    SmolStr::new_static(node_health_api::conditions::SITE_PROBLEM)
+    SmolStr::new_static("SiteProblem")
 }
 
 fn half_a_minute() -> Span {

@@ -293,6 +293,14 @@ fn long_ago(mut record: Record, cx: &Context<'_>) -> Record {
 fn needs_repair(subject: &Subject, cx: &Context<'_>) -> bool {
     let action = cx.config.overrides(GPU_FAULT).1;
     let finding = cx.finding(GPU_FAULT, subject);
+    // The alert has its worst finding's signature, and may have turned to `repair` by coming back.
+    let alert = cx
+        .alert(GPU_FAULT, &subject.target)
+        .filter(|it| it.signature.as_ref() == Some(&subject.part));
+    let action = alert
+        .filter(|it| it.caused_by.is_none())
+        .map(|it| it.action)
+        .max(action);
     finding.is_some_and(|it| {
         it.severity == Severity::Critical && action.unwrap_or(it.action) == Action::Repair
     })

@@ -19,11 +19,11 @@ const FEC_ERRORS: Threshold = Threshold::count(ID, "fecErrors", 10);
 const WINDOW: Threshold = Threshold::span(ID, "window", Span::mins(10));
 
 /// A link makes errors as it goes down and as it trains. Some drivers show them only at the next poll.
-const RETRAINING: Span = Span::secs(20);
+pub const RETRAINING: Span = Span::secs(20);
 
 const ID: &str = "LinkErrors";
 
-const LINK_ERRORS: &AlertKind = &AlertKind {
+pub const LINK_ERRORS: &AlertKind = &AlertKind {
     id: ID,
     condition: NETWORK_LINK_PROBLEM,
     sensor: SENSOR,

@@ -37,8 +37,8 @@ use smol_str::SmolStr;
 
 pub use self::{link::Link, states::Presence};
 use super::{
-    DetailsInterest, LinkAddress, LinkClass, LinkDetails, LinkFact, LinkInterest, LinkState,
-    NicInPod, detectors::link_down::GRACE,
+    DetailsInterest, LINK_ERRORS, LinkAddress, LinkClass, LinkDetails, LinkFact, LinkInterest,
+    LinkState, NicInPod, detectors::link_down::GRACE,
 };
 use crate::{
     model::{BootTime, HashMap, LinkPattern, Renames, Span, Step, Subject, pairs},
@@ -454,6 +454,7 @@ impl Links {
         };
         let ports = self.port_interest(cx);
         cx.step.requests.push(Arc::new(DetailsInterest {
+            counts_errors: cx.config.detects(LINK_ERRORS),
             ports: ports.0.keys().copied().collect(),
             hardware: indexes(LinkClass::Physical),
             bonds: indexes(LinkClass::Bond),
