@@ -18,7 +18,7 @@ use rustix::io::Errno;
 
 use crate::{
     client,
-    latency::xid,
+    latency::{grpc_relay, xid},
     network::{self, Cable},
     probes, tax,
 };
@@ -28,6 +28,9 @@ pub enum Helper {
     /// The bare netlink reader: sends one byte for each change of one link's carrier
     #[command(hide = true)]
     Relay { index: u32, socket: PathBuf },
+    /// The same, but it sends a status over gRPC
+    #[command(hide = true)]
+    GrpcRelay { index: u32, socket: PathBuf },
     /// The same, but it patches a Node
     #[command(hide = true)]
     Patcher { index: u32, kubeconfig: PathBuf },
@@ -37,7 +40,7 @@ pub enum Helper {
     /// In a guest, gives the fault module each line that comes from this address
     #[command(hide = true)]
     Logger { address: String },
-    /// Prints the seconds that a spawn takes
+    /// Prints what a spawn takes
     #[command(hide = true)]
     Spawner,
     /// Prints the runs of an agent's probes during a script
@@ -62,6 +65,7 @@ impl Helper {
                 patch(true)?;
                 follow(*index, patch)
             }
+            Self::GrpcRelay { index, socket } => grpc_relay::serve(*index, socket),
             Self::XidPatcher => xid::patch_at_each(),
             Self::Logger { address } => xid::log_on_request(address),
             Self::Spawner => tax::print_spawn_time(),
@@ -74,7 +78,7 @@ pub fn this_program() -> Result<Command> {
     Ok(command(env::current_exe()?))
 }
 
-/// Starts `relay` or `patcher` for this cable. It reads the netlink socket as its standard input.
+/// Starts a relay or `patcher` for this cable. It reads the netlink socket as its standard input.
 ///
 /// `to` is where it reports: the relay's socket, or the patcher's kubeconfig.
 pub fn start(lab: &Lab, name: &str, cable: &Cable, to: &Path, netlink: Socket) -> Result<Process> {

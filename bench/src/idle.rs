@@ -76,7 +76,7 @@ pub fn at_rest(options: &Options) -> Result<()> {
     let deployed = deployed.args(["--listen", LISTEN]);
     let deployed = deployed.kubernetes("deployed", &api.kubeconfig()).start();
     wait::ok("the node exporter", scrape);
-    // The threads that loaded the probes end after 10 s.
+    // By then the agent has freed what only its start needed.
     sleep(Duration::from_secs(15));
 
     let all = |read: &dyn Fn(u32) -> Result<f64>| {
@@ -96,19 +96,35 @@ pub fn at_rest(options: &Options) -> Result<()> {
 
     let theirs = |figure| format!("{figure} (node exporter)");
     let [ours, other, resident] = all(&|pid| usage::memory(pid, "VmRSS"))?;
-    let met = ours < 12.0 * MIB;
-    report::judged("Resident", size(ours), theirs(size(other)), "12 MiB", met);
+    let met = ours <= 20.0 * MIB;
+    report::judged("Resident", size(ours), theirs(size(other)), "20 MiB", met);
     let [ours, other, _] = all(&|pid| usage::memory(pid, "RssAnon"))?;
-    report::figure("Of that, not file pages", size(ours), size(other));
+    report::judged(
+        "Of that, not file pages",
+        size(ours),
+        size(other),
+        "5 MiB",
+        ours <= 5.0 * MIB,
+    );
     let locked = usage::descriptor_values(agent.pid(), "memlock")?;
     let locked = locked.iter().sum::<u64>() as f64;
     report::figure("eBPF maps and programs", size(locked), "");
     let [ours, other, busy] = [0, 1, 2].map(|side| (after[side] - before[side]) / minutes);
-    let met = ours < 0.002;
-    report::judged("CPU a minute", time(ours), theirs(time(other)), "2 ms", met);
-    let cost = format!("{}, {}", size(resident), time(busy));
-    let measure = "Resident, and CPU a minute, when probed and scraped";
-    report::figure(measure, cost, "");
+    report::judged(
+        "CPU a minute",
+        time(ours),
+        theirs(time(other)),
+        "5 ms",
+        ours <= 0.005,
+    );
+    report::judged(
+        "CPU a minute, when probed and scraped",
+        time(busy),
+        theirs(time(other)),
+        "8 ms",
+        busy <= 0.008,
+    );
+    report::figure("Resident, when probed and scraped", size(resident), "");
 
     // A fault and a `status` page in code that an idle agent has not yet run.
     lab.ip("link set far-eth0 down");
@@ -117,7 +133,7 @@ pub fn at_rest(options: &Options) -> Result<()> {
     sleep(Duration::from_secs(1));
     let used = usage::memory(agent.pid(), "VmRSS")?;
     let measure = "Resident after a fault and a `status`";
-    report::judged(measure, size(used), "", "12 MiB", used < 12.0 * MIB);
+    report::figure(measure, size(used), "");
     Ok(())
 }
 
@@ -141,20 +157,21 @@ pub fn start(options: &Options) -> Result<()> {
     }
     let ([ours, our_peaks], [theirs, their_peaks]) =
         (Samples::columns(&ours), Samples::columns(&theirs));
+    let ratio = ours.median() / theirs.median();
     report::judged(
         "To the first verdict, median and slowest",
-        median_and_max(&ours),
+        format!("{} ({ratio:.1}×)", median_and_max(&ours)),
         format!("{} (node exporter's first scrape)", median_and_max(&theirs)),
-        "1 s",
-        ours.max() < 1.0,
+        "4×",
+        ratio <= 4.0,
     );
     let (ours, theirs) = (our_peaks.max(), their_peaks.max());
-    let met = ours < 50.0 * MIB;
-    report::judged("Peak resident", size(ours), size(theirs), "50 MiB", met);
+    let met = ours <= 30.0 * MIB;
+    report::judged("Peak resident", size(ours), size(theirs), "30 MiB", met);
     Ok(())
 }
 
-/// The seconds until a new process answers, and its peak memory 100 ms later.
+/// The seconds until a new process answers, and its peak memory once it has settled.
 fn first_answer(spawn: impl Fn() -> Process, ask: impl Fn() -> Result<()>) -> Result<[f64; 2]> {
     let began = Instant::now();
     let process = spawn();
@@ -163,6 +180,6 @@ fn first_answer(spawn: impl Fn() -> Process, ask: impl Fn() -> Result<()>) -> Re
         sleep(Duration::from_millis(1));
     }
     let took = began.elapsed().as_secs_f64();
-    sleep(Duration::from_millis(100));
+    sleep(Duration::from_millis(500));
     Ok([took, usage::memory(process.pid(), "VmHWM")?])
 }

@@ -7,6 +7,7 @@ mod engine;
 mod fleet;
 mod helper;
 mod idle;
+mod large;
 mod latency;
 mod network;
 mod plugin;
@@ -58,7 +59,9 @@ enum Name {
     Idle,
     /// Time to the first verdict, and peak memory
     Start,
-    /// What other processes pay for syscalls and spawns
+    /// Memory and CPU with 8 GPUs, 16 RDMA ports, 256 VFs and 8 drives, and with ten times those
+    Large,
+    /// What other processes pay for syscalls, block I/O and spawns
     Tax,
     /// Each probe's time per event
     Probes,
@@ -86,6 +89,7 @@ fn run(name: Name, options: &Options) -> Result<()> {
         Name::Xid => latency::xid::run(options),
         Name::Idle => idle::at_rest(options),
         Name::Start => idle::start(options),
+        Name::Large => large::run(options),
         Name::Tax => tax::run(options),
         Name::Probes => probes::run(options),
         Name::Churn => churn::run(options),

@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// For each program's name: how often it ran, and the seconds that took.
-type Runs = BTreeMap<String, (f64, f64)>;
+pub type Runs = BTreeMap<String, (f64, f64)>;
 
 const CONFIG: &str = "links: {include: [veth0]}";
 const AER_DEVICE: &str = "0000:01:00.0";
@@ -138,7 +138,7 @@ pub fn print_runs(pid: u32, script: &str) -> Result<()> {
 }
 
 /// The statistics of the eBPF programs that the process `pid` holds.
-fn runs(pid: u32) -> Result<Runs> {
+pub fn runs(pid: u32) -> Result<Runs> {
     let ids = usage::descriptor_values(pid, "prog_id")?;
     let programs = loaded_programs().flatten();
     let own = programs.filter(|info| ids.contains(&info.id().into()));

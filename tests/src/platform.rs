@@ -15,12 +15,18 @@ const NIC: &str = "0000:00:09.0";
 #[track_caller]
 pub fn check(platform: &Platform, agent: &Path) -> String {
     let _lab = Lab::new();
+    let netfilter: &[_] = match platform.series {
+        "5.10" => &["crc32c_generic", "nf_log_ipv4"],
+        "6.12" => &["crc32c_generic", "nf_log_syslog"],
+        _ => &["nf_log_syslog"],
+    };
     let guest = Guest::builder(&Kernel::of(platform))
         .program_at(agent, "/usr/local/bin/node-health")
         .debian_program(PLUGIN)
         .debian_program("/usr/sbin/nft")
-        .modules(&["virtio_pci", "virtio_net", "crc32c_generic", "nf_tables", "nft_log", "ext4"])
-        .modules(&[if platform.series == "5.10" { "nf_log_ipv4" } else { "nf_log_syslog" }])
+        .modules(&["virtio_pci", "virtio_net"])
+        .modules(netfilter)
+        .modules(&["nf_tables", "nft_log", "ext4"])
         // The root port has AER.
         .qemu("-device virtio-net-pci,id=nic,addr=9,romfile= -device pcie-root-port,chassis=1,addr=10")
         .boot();

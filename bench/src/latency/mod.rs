@@ -3,6 +3,7 @@
 //! The agent and its baseline each have a network namespace, so that neither wakes for the other's
 //! trials, and they take turns. The agent runs with its default thresholds.
 
+pub mod grpc_relay;
 mod load;
 mod plot;
 mod poller;
@@ -72,6 +73,7 @@ pub fn run(options: &Options) -> Result<()> {
     let lab = Lab::new();
     let links = Links::new(&lab)?;
     let [watch, loaded_watch] = beside_relay(&lab, &links, |rig| to_watch(rig, options))?;
+    grpc_relay::compare(&lab, &links, options)?;
     first_faults(&lab, &links, options)?;
     let [node, loaded_node] = to_node(&lab, &links, options)?;
     plot::draw(&options.plot, &[watch, node, loaded_watch, loaded_node])?;
@@ -105,13 +107,13 @@ fn first_faults(lab: &Lab, links: &Links, options: &Options) -> Result<()> {
         })?;
     }
     let title = "To a Watch client, the first fault of a run";
-    Comparison::new(title, "bare relay", &times).report("median", 0.5, None);
+    Comparison::new(title, "bare relay", &times).report("median", 0.5, Some(2.5));
     Ok(())
 }
 
 fn to_watch(rig: &Rig, options: &Options) -> Result<[Comparison; 2]> {
     let quiet = rig.compare("To a Watch client", options.trials(1000))?;
-    quiet.report("median", 0.5, Some(3.0));
+    quiet.report("median", 0.5, Some(1.5));
     quiet.report("p99", 0.99, Some(5.0));
     let loaded = rig.compare_under_load("To a Watch client, under load", options.trials(500))?;
     Ok([quiet, loaded])
@@ -137,7 +139,7 @@ fn to_node(lab: &Lab, links: &Links, options: &Options) -> Result<[Comparison; 2
         ],
     };
     let quiet = rig.compare("To a Node watcher", options.trials(300))?;
-    quiet.report("median", 0.5, Some(1.5));
+    quiet.report("median", 0.5, Some(1.25));
     quiet.report("p99", 0.99, None);
     let (ours, polled) = (quiet.ours.median(), poller::measure(lab, &api)?.median());
     report::figure(
@@ -204,7 +206,7 @@ impl Rig<'_> {
     fn compare_under_load(&self, title: &'static str, trials: usize) -> Result<Comparison> {
         let storming = self.sides.each_ref().map(|(links, _)| &links.others[..]);
         let (comparison, rate) = load::during(storming, || self.compare(title, trials))?;
-        comparison.report("median", 0.5, Some(3.0));
+        comparison.report("median", 0.5, Some(2.5));
         comparison.report("p99", 0.99, Some(3.0));
         let rate = format!("{rate:.0}");
         report::figure("The storm, in carrier changes a second", &rate, &rate);

@@ -18,6 +18,8 @@ fn boot() -> Guest {
             "/etc/systemd/system/node-health.service",
         )
         .file("/etc/node-health/config.yaml", "")
+        // Without one this would be a first boot, at which systemd enables every unit.
+        .file("/etc/machine-id", "1".repeat(32) + "\n")
         .command_line("systemd.unit=multi-user.target")
         .modules(&["virtio_pci", "virtio_net"])
         .qemu("-device virtio-net-pci,id=nic,romfile=");
