@@ -5,8 +5,7 @@ WORKDIR /source
 COPY . .
 # Naming the target keeps the static flag away from build scripts and macros.
 RUN target=$(rustc --print host-tuple) \
- && RUSTFLAGS="-Ctarget-feature=+crt-static -Cforce-unwind-tables=no" \
-    cargo build --release --locked --target "$target" \
+ && RUSTFLAGS=-Ctarget-feature=+crt-static cargo build --release --locked --target "$target" \
  && cp "target/$target/release/node-health" /node-health
 
 FROM scratch

@@ -18,7 +18,7 @@ use tokio::time::timeout;
 
 use crate::{
     cluster::{Cluster, Node},
-    fleet::NodeReport,
+    node::NodeReport,
 };
 
 /// Agents that are asked at once. Each takes a connection to the API server.

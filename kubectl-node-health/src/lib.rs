@@ -4,6 +4,7 @@ mod ask;
 mod cluster;
 mod complete;
 mod fleet;
+mod node;
 mod screen;
 mod status;
 

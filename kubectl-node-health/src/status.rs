@@ -22,7 +22,8 @@ use tokio::time::{MissedTickBehavior, interval};
 
 use crate::{
     cluster::{Cluster, Node, PAGE},
-    fleet::{Fleet, NodeReport},
+    fleet::Fleet,
+    node::NodeReport,
     screen,
 };
 

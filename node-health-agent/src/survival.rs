@@ -29,13 +29,37 @@ pub fn lock_program() {
 fn lock_mapped_files() -> io::Result<()> {
     crate::memory::lift_lock_limit();
     let maps = String::from_utf8_lossy(&fs::read("/proc/self/maps")?).into_owned();
+    let unwind_tables = unwind_tables();
     for (start, end) in maps.lines().filter_map(mapped_file) {
+        let end = unwind_tables
+            .filter(|at| (start..end).contains(at))
+            .unwrap_or(end);
         // SAFETY: `mlock` changes no memory, and fails for a range that is not mapped.
         if unsafe { libc::mlock(start as *const libc::c_void, end - start) } != 0 {
             return Err(io::Error::last_os_error());
         }
     }
     Ok(())
+}
+
+/// Where the program's unwind tables begin. Linkers put them last in their segment, and nothing reads
+/// them, since a panic ends the process. They are a tenth of the program.
+fn unwind_tables() -> Option<usize> {
+    // SAFETY: the kernel gives the place and the number of the program's headers, which stay mapped.
+    let headers = unsafe {
+        let (first, count) = (
+            libc::getauxval(libc::AT_PHDR),
+            libc::getauxval(libc::AT_PHNUM),
+        );
+        std::slice::from_raw_parts(first as *const libc::Elf64_Phdr, count as usize)
+    };
+    let address = |kind| {
+        headers
+            .iter()
+            .find(|it| it.p_type == kind)
+            .map(|it| it.p_vaddr as usize)
+    };
+    Some(headers.as_ptr() as usize - address(libc::PT_PHDR)? + address(libc::PT_GNU_EH_FRAME)?)
 }
 
 /// From `START-END r-xp OFFSET DEVICE INODE /PATH`.

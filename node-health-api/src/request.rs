@@ -25,6 +25,7 @@ pub const REPLY: &str = "reply";
 pub const SILENCE_UNTIL: &str = "silence-until";
 
 /// The refusal of a `clear`. Among many nodes, some will not have the alert.
+/// The plugin knows it by this text, so that cannot change.
 pub const NO_SUCH_ALERT: &str = "no such alert stands";
 
 const VERSION: u32 = 1;

@@ -8,6 +8,9 @@ use smol_str::SmolStr;
 
 use crate::{Action, AlertId, Neighbor, PciRange, Severity, Softened, Target, text};
 
+/// Under this name the API server records what an agent writes.
+pub const FIELD_MANAGER: &str = "node-health";
+
 /// The annotation's name, after the prefix.
 pub const ANNOTATION: &str = "summary";
 

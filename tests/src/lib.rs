@@ -14,8 +14,8 @@ pub mod lab;
 pub mod node;
 #[path = "../../xtask/src/oci.rs"]
 pub mod oci;
-pub mod platform;
 pub mod process;
+pub mod short_pass;
 pub mod status;
 pub mod switch;
 pub mod tools;

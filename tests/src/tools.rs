@@ -50,7 +50,7 @@ pub fn kernel_folder(series: &str) -> PathBuf {
     cache().join(format!("linux-{series}"))
 }
 
-/// A kernel of Debian's that gets only the short pass of `platform.rs`.
+/// A kernel of Debian's that gets only the short pass of `short_pass.rs`.
 pub struct Platform {
     pub suite: &'static str,
     /// The start of its version.

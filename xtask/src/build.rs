@@ -84,9 +84,8 @@ pub fn static_binary(package: &str, name: &str, arch: &str) -> Result<PathBuf> {
 }
 
 /// The agent keeps its whole binary in memory, so these leave out what it never reads.
-/// `deploy/Dockerfile` has the first two.
 fn flags(arch: &str) -> Result<Vec<&'static str>> {
-    let mut flags = vec!["-Ctarget-feature=+crt-static", "-Cforce-unwind-tables=no"];
+    let mut flags = vec!["-Ctarget-feature=+crt-static"];
     // Only there does Rust link with LLD.
     if arch == "x86_64" && arch == std::env::consts::ARCH {
         flags.push("-Clink-arg=-Wl,--icf=all");

@@ -148,7 +148,7 @@ impl Plan {
         };
         let absent = |series: &&str| !tools::kernel_folder(series).join(HEADERS).is_dir();
         let is_missing = |it: &&Platform| {
-            wanted("qemu-system-x86_64")
+            !kernels.is_empty()
                 && it.is_native()
                 && !kernels.contains(&it.series)
                 && !it.folder().exists()

@@ -26,6 +26,16 @@ pub struct Args {
     kernel: Option<PathBuf>,
 }
 
+impl Args {
+    /// The short pass boots only Debian's kernels.
+    fn skipped(&self) -> &[&str] {
+        match self.kernel {
+            Some(_) => &["--skip", "guest_platforms::"],
+            None => &[],
+        }
+    }
+}
+
 pub fn run(args: &Args) -> Result<()> {
     let prefix = if args.quick {
         build_tests()?;
@@ -99,7 +109,10 @@ fn with_nextest(nextest: PathBuf, prefix: &[String], args: &Args) -> Result<()> 
     // Most tests also wait, so one more than there are cores keeps the cores busy.
     run.arg(format!("--test-threads={}", cores()? + 1));
     run.args(args.quick.then_some("--profile=quick"));
-    run.args(&args.filter).run()?;
+    run.args(&args.filter)
+        .arg("--")
+        .args(args.skipped())
+        .run()?;
 
     // Nextest does not run the examples in doc comments.
     let mut examples = cargo();
@@ -127,6 +140,7 @@ fn with_cargo(prefix: &[String], args: &Args) -> Result<()> {
             .args(["--config", &format!("target.'cfg(unix)'.runner={runner}")])
             .args(&args.filter)
             .args(["--", &format!("--test-threads={threads}")])
+            .args(args.skipped())
             .run()?;
     }
     Ok(())

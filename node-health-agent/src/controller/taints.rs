@@ -19,7 +19,7 @@ use super::{
     watch::{self, Problem},
 };
 use crate::kubernetes::{
-    Backoff, cause,
+    Backoff, cause, resource_slices,
     taint_rules::{self, Rules, Served},
 };
 
@@ -139,7 +139,7 @@ async fn maintain(client: &Client, served: &Served, prefix: &str, shared: &Share
             slice_api,
             Config::default(),
             "watch the ResourceSlices",
-            taint_rules::slice
+            resource_slices::read
         ),
         Mirror::follow(
             &present,

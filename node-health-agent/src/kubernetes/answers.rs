@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{hub::Handle, reports};
 
-/// The plugin has given up on an older request, or was killed, and the fault may be a new one by now.
+/// The plugin has given up on an older `clear`, or was killed, and the fault may be a new one by now.
 const MAX_AGE: SignedDuration = SignedDuration::from_mins(2);
 
 const STALE: &str = "the request is from before the agent's start, or over 2 min old by the node's clock; \
@@ -49,25 +49,22 @@ pub async fn run(nodes: &Api<Node>, name: &str, id: &str, watch: &NodeWatch, hub
         let has_work = |node: &&Node| {
             waiting(node, &prefix).is_some() || node.annotation(&(prefix.clone() + REPLY)).is_some()
         };
-        let is_anothers = |node: &Node| {
-            let summary = node.annotation(&format!("{prefix}{}", summary::ANNOTATION));
-            summary
-                .and_then(|it| Summary::parse(it).ok()?.agent)
-                .is_some_and(|writer| writer != id)
-        };
-        if changes
-            .borrow()
-            .as_ref()
-            .filter(has_work)
-            .is_some_and(is_anothers)
-        {
-            sleep(STANDBY_WAIT).await;
-        }
         let node = changes
             .borrow_and_update()
             .as_ref()
             .filter(has_work)
             .cloned();
+        if let Some(node) = node.as_ref().filter(|it| is_anothers(it, &prefix, id)) {
+            sleep(STANDBY_WAIT).await;
+            if changes
+                .borrow()
+                .as_ref()
+                .and_then(|it| waiting(it, &prefix))
+                != waiting(node, &prefix)
+            {
+                continue;
+            }
+        }
         if let Some(node) = node.filter(|_| unsent.is_none()) {
             unsent = Some(
                 json!({"metadata": {"annotations": reply(&node, name, &prefix, started, hub).await}}),
@@ -103,6 +100,14 @@ pub async fn run(nodes: &Api<Node>, name: &str, id: &str, watch: &NodeWatch, hub
     }
 }
 
+/// Whether the Node's summary is that of another agent than `id`.
+fn is_anothers(node: &Node, prefix: &str, id: &str) -> bool {
+    let summary = node.annotation(&format!("{prefix}{}", summary::ANNOTATION));
+    summary
+        .and_then(|it| Summary::parse(it).ok()?.agent)
+        .is_some_and(|writer| writer != id)
+}
+
 /// The key and value of the first request.
 fn waiting<'a>(node: &'a Node, prefix: &str) -> Option<(&'a String, &'a String)> {
     let mut annotations = node.metadata.annotations.iter().flatten();
@@ -133,8 +138,7 @@ async fn reply(
             .and_then(|at| at.checked_add(Duration::from_secs(1)).ok());
         let made = written.map_or(request.at, |at| at.min(request.at));
         let is_stale = made < started || Timestamp::now().duration_since(made) > MAX_AGE;
-        let is_command = matches!(request.question, Question::Clear { .. } | Question::Silence);
-        let answer = match is_command && is_stale {
+        let answer = match is_stale && matches!(request.question, Question::Clear { .. }) {
             true => Err(STALE.into()),
             false => answer(&request.question, node, name, prefix, hub).await,
         };

@@ -15,6 +15,7 @@ pub mod plan;
 pub mod pods;
 mod publisher;
 pub mod requests;
+pub mod resource_slices;
 mod summary;
 pub mod taint_rules;
 #[cfg(test)]

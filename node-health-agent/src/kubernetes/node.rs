@@ -11,11 +11,10 @@ use kube::{
 use node_health_api::{
     fleet::{self, Fleet},
     request::REQUEST,
+    summary::FIELD_MANAGER,
 };
 use serde::{Deserialize, Deserializer, Serialize, de::IgnoredAny};
 use serde_json::Value;
-
-const FIELD_MANAGER: &str = "node-health";
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, from = "Wire")]

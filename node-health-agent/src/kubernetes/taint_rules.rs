@@ -1,13 +1,10 @@
-//! DeviceTaintRules and ResourceSlices, in whichever version the cluster serves.
-
-use std::collections::BTreeMap;
+//! DeviceTaintRules, in whichever version the cluster serves.
 
 use kube::{
     Api, Client, ResourceExt,
     api::{ApiResource, DeleteParams, GroupVersionKind, ListParams, NotUsed, Object, PostParams},
 };
-use node_health_api::PciAddress;
-use node_health_core::fleet::taints::{DeviceName, Rule, Slice};
+use node_health_core::fleet::taints::{DeviceName, Rule};
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
@@ -19,23 +16,12 @@ const GROUP: &str = "resource.k8s.io";
 /// The versions that have one of the two kinds in the form that is read here, the best first.
 const VERSIONS: [&str; 4] = ["v1", "v1beta2", "v1beta1", "v1alpha3"];
 
-/// The standard attribute, and then the names under a driver's own domain: DraNet's, and those of earlier
-/// releases of NVIDIA's and AMD's drivers.
-const ADDRESS_ATTRIBUTES: [&str; 5] = [
-    "pciBusID",
-    "pciAddress",
-    "pcieBusID",
-    "pciAddr",
-    "parentPciAddr",
-];
-
 /// After the prefix: the key of the taint and of the rules' label, and the rules' annotations.
 const UNHEALTHY: &str = "unhealthy";
 const NODE: &str = "node";
 const ADDRESS: &str = "pci-address";
 
 pub type RuleObject = Object<RuleSpec, NotUsed>;
-pub type SliceObject = Object<SliceSpec, NotUsed>;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -57,76 +43,6 @@ struct Selector {
 struct Taint {
     key: String,
     effect: String,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct SliceSpec {
-    driver: SmolStr,
-    pool: Pool,
-    node_name: Option<SmolStr>,
-    devices: Option<Vec<Device>>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct Pool {
-    name: SmolStr,
-    generation: i64,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Device {
-    name: SmolStr,
-    node_name: Option<SmolStr>,
-    attributes: BTreeMap<SmolStr, Attribute>,
-    /// `v1beta1` has the last two in here.
-    basic: Option<Box<Device>>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-struct Attribute {
-    string: Option<SmolStr>,
-}
-
-impl Device {
-    fn address(&self) -> Option<PciAddress> {
-        let named = |name| {
-            self.attributes
-                .iter()
-                .filter(move |(key, _)| key.rsplit('/').next() == Some(name))
-        };
-        ADDRESS_ATTRIBUTES
-            .into_iter()
-            .flat_map(named)
-            .find_map(|(_, it)| it.string.as_ref()?.parse().ok())
-    }
-}
-
-/// Devices with no node or no PCI address are left out.
-pub fn slice(SliceObject { spec, .. }: SliceObject) -> Slice {
-    let mut devices = BTreeMap::<_, Vec<_>>::new();
-    for device in spec.devices.iter().flatten() {
-        let fields = device.basic.as_deref().unwrap_or(device);
-        if let Some((node, address)) = spec
-            .node_name
-            .as_ref()
-            .or(fields.node_name.as_ref())
-            .zip(fields.address())
-        {
-            devices
-                .entry(node.clone())
-                .or_default()
-                .push((device.name.clone(), address));
-        }
-    }
-    Slice {
-        driver: spec.driver,
-        pool: spec.pool.name,
-        generation: spec.pool.generation,
-        devices,
-    }
 }
 
 /// The two kinds, as the cluster serves them.
@@ -301,26 +217,4 @@ pub async fn remove_all(client: &Client, prefix: &str, only: Option<&str>) -> ku
         rules.delete(&object.name_any()).await?;
     }
     Ok(objects.len())
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    #[test]
-    fn an_address_is_found_in_each_version_and_under_each_drivers_name() {
-        let at = |key: &str, text| json!({key: {"string": text}, "index": {"int": 1}});
-        let object = json!({"metadata": {}, "spec": {"driver": "d", "pool": {"name": "p"}, "devices": [
-            {"name": "a", "nodeName": "n", "attributes": at("resource.kubernetes.io/pciBusID", "00000000:AF:00.0")},
-            {"name": "b", "basic": {"nodeName": "n", "attributes": at("dra.net/pciAddress", "0000:b0:00.1")}},
-            {"name": "c", "nodeName": "n", "attributes": at("parentPciAddr", "0000:c0:00.0")},
-            {"name": "no-address", "nodeName": "n", "attributes": at("pciBusID", "none")},
-            {"name": "no-node", "attributes": at("pciBusID", "b1:00.0")},
-        ]}});
-        let devices = super::slice(serde_json::from_value(object).unwrap()).devices;
-        assert_eq!(
-            json!(devices),
-            json!({"n": [["a", "0000:af:00.0"], ["b", "0000:b0:00.1"], ["c", "0000:c0:00.0"]]})
-        );
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::{env, path::PathBuf, thread};
 
-use node_health_tests::{agent, platform, tools::PLATFORMS};
+use node_health_tests::{agent, short_pass, tools::PLATFORMS};
 
 fn main() {
     let foreign = PathBuf::from(env::args_os().nth(1).expect("give the agent for aarch64"));
@@ -13,7 +13,7 @@ fn main() {
             foreign.clone()
         };
         // Each has a lab, and so a thread, of its own.
-        let release = thread::spawn(move || platform::check(platform, &agent)).join();
+        let release = thread::spawn(move || short_pass::check(platform, &agent)).join();
         println!("Linux {} passes", release.expect("a platform has failed"));
     }
 }

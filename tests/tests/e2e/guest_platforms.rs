@@ -2,12 +2,12 @@
 
 use std::thread;
 
-use node_health_tests::{agent, platform, tools};
+use node_health_tests::{agent, short_pass, tools};
 
 #[test]
 fn each_kernel_loads_the_probes_and_sees_a_link_fault_a_sandbox_failure_and_an_xid() {
     for it in tools::PLATFORMS.iter().filter(|it| it.is_native()) {
-        let release = thread::spawn(|| platform::check(it, &agent::binary()))
+        let release = thread::spawn(|| short_pass::check(it, &agent::binary()))
             .join()
             .unwrap();
         assert!(release.starts_with(it.series), "{release}");

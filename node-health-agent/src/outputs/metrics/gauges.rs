@@ -2,9 +2,7 @@
 
 use std::{collections::BTreeSet, fmt};
 
-use node_health_api::{
-    ConditionStatus, Health, Mode, NodeState, SensorState, Severity, Softened, Status,
-};
+use node_health_api::{ConditionStatus, Health, Mode, NodeState, SensorState, Severity, Status};
 use prometheus_client::metrics::gauge::ConstGauge;
 
 use super::Page;
@@ -82,11 +80,9 @@ fn alerts(status: &Status, page: &mut Page) -> fmt::Result {
     page.family("alert", "1 for each standing alert.", labels, each)?;
 
     let each = status.alerts.iter().filter_map(|alert| {
-        // Planned work on a switch must page nobody.
-        let neighbor = alert
-            .neighbor
-            .as_ref()
-            .filter(|_| alert.softened != Some(Softened::Silenced))?;
+        // Planned work on a switch must page nobody. A bond's member is softened for its bond alone.
+        let is_planned = status.silenced_until.is_some() && alert.softened.is_some();
+        let neighbor = alert.neighbor.as_ref().filter(|_| !is_planned)?;
         Some((
             [
                 &*alert.id,

@@ -99,6 +99,8 @@ pub struct Ports {
 
 /// What a link's firmware has said since its carrier last changed.
 struct Answers {
+    is_up: bool,
+    /// It shows a change that is over already. A link that is up and has no FEC counter does not need it.
     carrier_changes: Option<u32>,
     due: Instant,
     fec: Option<u64>,
@@ -129,6 +131,9 @@ impl Ports {
                     answers.reason = (!is_up && !is_suspended(&folder))
                         .then(|| self.reason(index))
                         .flatten();
+                    let has_answer = !is_up || answers.fec.is_some();
+                    answers.carrier_changes =
+                        has_answer.then(|| carrier_changes(&folder)).flatten();
                     answers.due = Instant::now() + FIRMWARE_POLL;
                 }
                 if is_up && interest.counts_errors {
@@ -174,18 +179,23 @@ impl Ports {
 impl Answers {
     /// At first and after a change of carrier, the reason is due at once. The FEC counter waits until the link has trained.
     fn current(known: Option<Self>, interface: &Path, is_up: bool) -> Self {
-        let carrier_changes = sysfs::try_read(interface.join("carrier_changes"));
-        let pause = if is_up { RETRAINING.0 } else { Duration::ZERO };
-        let anew = Self {
-            carrier_changes,
-            due: Instant::now() + pause,
+        let is_same = |it: &Self| {
+            it.is_up == is_up
+                && (it.carrier_changes.is_none()
+                    || it.carrier_changes == carrier_changes(interface))
+        };
+        known.filter(is_same).unwrap_or_else(|| Self {
+            is_up,
+            carrier_changes: carrier_changes(interface),
+            due: Instant::now() + if is_up { RETRAINING.0 } else { Duration::ZERO },
             fec: None,
             reason: None,
-        };
-        known
-            .filter(|it| it.carrier_changes == carrier_changes)
-            .unwrap_or(anew)
+        })
     }
+}
+
+fn carrier_changes(interface: &Path) -> Option<u32> {
+    sysfs::try_read(interface.join("carrier_changes"))
 }
 
 /// A NIC without carrier may be, and ethtool would wake it.

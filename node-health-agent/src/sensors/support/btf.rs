@@ -77,12 +77,15 @@ impl Btf {
         let header = btf.size(4)?;
         let mut at = header + btf.size(8)?;
         let end = at + btf.size(12)?;
-        btf.strings = header + btf.size(16)?;
+        let strings = header + btf.size(16)?;
+        (end..=btf.bytes.len()).contains(&strings).then_some(())?;
+        // Records move down to here, without what is never read, such as the parameters of functions.
+        let mut to = at;
         while at < end {
-            btf.types.push(at.try_into().ok()?);
+            btf.types.push(to.try_into().ok()?);
             let (kind, count) = btf.info(at)?;
             if kind == STRUCT {
-                btf.structs.push(at);
+                btf.structs.push(to);
             }
             // A type is a 12-byte `btf_type`, and then data whose size depends on its `BTF_KIND_*`.
             let data = match kind {
@@ -93,8 +96,19 @@ impl Btf {
                 STRUCT | UNION | 15 | 19 => 12 * count,
                 _ => return None,
             };
-            at += 12 + data;
+            let kept = 12
+                + if kind == STRUCT || kind == UNION {
+                    data
+                } else {
+                    0
+                };
+            (at + kept <= end).then_some(())?;
+            btf.bytes.copy_within(at..at + kept, to);
+            (at, to) = (at + 12 + data, to + kept);
         }
+        btf.bytes.drain(to..strings);
+        btf.bytes.shrink_to_fit();
+        btf.strings = to;
         Some(btf)
     }
 
