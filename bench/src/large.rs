@@ -37,8 +37,8 @@ pub fn run(options: &Options) -> Result<()> {
             .map(|it| it.join().ok().context("a rig failed")?)
     });
     let (none, one, ten) = (none?, one?, ten?);
-    let measures: [(_, fn(f64) -> String, _, _); 2] = [
-        ("Resident", size, 30.0 * MIB, "30 MiB"),
+    let measures = [
+        ("Resident", size as fn(f64) -> String, 30.0 * MIB, "30 MiB"),
         ("CPU a minute", time, 0.05, "50 ms"),
     ];
     for (index, (measure, show, most, goal)) in measures.into_iter().enumerate() {

@@ -24,6 +24,8 @@ const FUNCTION: u32 = 12;
 const WRAPPERS: [u32; 5] = [8, 9, 10, 11, 18];
 /// Deeper than any nesting of anonymous members in the kernel.
 const MAX_DEPTH: u32 = 16;
+/// The place of a type whose record is not kept. The header is there, which reads as a type of no kind.
+const LEFT_OUT: usize = 0;
 
 pub struct Btf {
     bytes: Vec<u8>,
@@ -82,7 +84,6 @@ impl Btf {
         // Records move down to here, without what is never read, such as the parameters of functions.
         let mut to = at;
         while at < end {
-            btf.types.push(to.try_into().ok()?);
             let (kind, count) = btf.info(at)?;
             if kind == STRUCT {
                 btf.structs.push(to);
@@ -96,12 +97,13 @@ impl Btf {
                 STRUCT | UNION | 15 | 19 => 12 * count,
                 _ => return None,
             };
-            let kept = 12
-                + if kind == STRUCT || kind == UNION {
-                    data
-                } else {
-                    0
-                };
+            let kept = match kind {
+                STRUCT | UNION => 12 + data,
+                _ if kind == FUNCTION || WRAPPERS.contains(&kind) => 12,
+                _ => 0,
+            };
+            let place = if kept == 0 { LEFT_OUT } else { to };
+            btf.types.push(place.try_into().ok()?);
             (at + kept <= end).then_some(())?;
             btf.bytes.copy_within(at..at + kept, to);
             (at, to) = (at + 12 + data, to + kept);
