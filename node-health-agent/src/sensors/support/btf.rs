@@ -99,7 +99,9 @@ impl Btf {
             };
             let kept = match kind {
                 STRUCT | UNION => 12 + data,
-                _ if kind == FUNCTION || WRAPPERS.contains(&kind) => 12,
+                // Only its name and its kind.
+                FUNCTION => 8,
+                _ if WRAPPERS.contains(&kind) => 12,
                 _ => 0,
             };
             let place = if kept == 0 { LEFT_OUT } else { to };
