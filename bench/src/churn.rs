@@ -17,6 +17,9 @@ use crate::{
 
 const PODS: usize = 20;
 
+/// The agent's polls fall in some turns, so the least counts. The veths would wake it in each.
+const TURNS: usize = 3;
+
 pub fn run(options: &Options) -> Result<()> {
     let lab = Lab::new();
     let cable = Cable::new(&lab, "eth0")?;
@@ -37,8 +40,9 @@ pub fn run(options: &Options) -> Result<()> {
     });
     batch("there", |pod| format!("link set pod{pod} up\n"));
     batch("gone", |pod| format!("link delete veth{pod}\n"));
-    // The threads that loaded the probes end after 10 s. Wait, or their counts would vanish midway.
-    sleep(Duration::from_secs(16));
+    // By then the threads that loaded the probes have ended, whose counts would vanish midway, and a
+    // sensor that this kernel lacks is not tried again for a minute.
+    sleep(Duration::from_secs(23));
 
     let count = || anyhow::Ok([usage::wakeups(agent.pid())?, usage::wakeups(relay.pid())?]);
     let during = |work: &dyn Fn()| {
@@ -50,8 +54,15 @@ pub fn run(options: &Options) -> Result<()> {
     };
     let rounds = options.trials(10);
     let script = "ip -batch here; ip -netns pod -batch there; ip -batch gone";
-    let (took, [ours, bare]) = during(&|| (0..rounds).for_each(|_| _ = lab.sh(script).ok()))?;
-    let (_, [resting, _]) = during(&|| sleep(took))?;
+    let (mut churning, mut rests) = (Vec::new(), Vec::new());
+    for _ in 0..TURNS {
+        let (took, wakeups) = during(&|| (0..rounds).for_each(|_| _ = lab.sh(script).ok()))?;
+        churning.push(wakeups);
+        rests.push(during(&|| sleep(took))?.1);
+    }
+    let least =
+        |turns: &[[f64; 2]], side: usize| turns.iter().map(|it| it[side]).fold(f64::MAX, f64::min);
+    let (ours, bare, resting) = (least(&churning, 0), least(&churning, 1), least(&rests, 0));
     let veths = rounds * PODS;
     report::judged(
         &format!("Wake-ups as {veths} veths come, join a bridge and go"),

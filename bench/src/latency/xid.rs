@@ -87,6 +87,12 @@ impl Side {
         let logged = Instant::now();
         Ok((self.client.wait_link(GPU, faulty)? - logged).as_secs_f64())
     }
+
+    fn clear(&mut self) -> Result<()> {
+        self.guest.sh("node-health alert clear GpuFault").ok();
+        sleep(REST / 2);
+        self.client.wait_link(GPU, false).map(drop)
+    }
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -111,7 +117,11 @@ pub fn run(options: &Options) -> Result<()> {
         let mut both = [0.0; 2];
         for side in [trial % 2, 1 - trial % 2] {
             both[side] = sides[side].log(48, "pid=7, name=train, An uncorrectable error", true)?;
-            sides[side].log(154, RECOVERED, false)?;
+            // After two resets, only an operator ends a GPU's fault.
+            match side {
+                0 => sides[side].clear()?,
+                _ => _ = sides[side].log(154, RECOVERED, false)?,
+            }
         }
         times.push(both);
     }
