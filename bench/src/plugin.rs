@@ -69,6 +69,6 @@ pub fn run(options: &Options) -> Result<()> {
     );
     let screen = api.plugin("status").ok();
     eprintln!("{screen}");
-    report::figure("Its lines", screen.lines().count(), "");
+    report::figure("Lines that it prints", screen.lines().count(), "");
     Ok(())
 }
