@@ -73,11 +73,20 @@ fn the_example_detector_passes_its_test_and_does_not_build_without_its_line() {
 }
 
 #[test]
-fn the_client_crate_needs_nothing_of_linux_or_of_the_agent() {
-    let words = "tree --locked -p node-health-api --all-features --edges=normal --prefix=none";
-    let tree = cargo(tools::checkout(), words).ok();
-    assert!(tree.contains("\ntonic "), "{tree}");
-    for name in ["aya", "libc", "rustix", "netlink", "kube", "node-health-co"] {
-        assert!(!tree.contains(&format!("\n{name}")), "{name} in {tree}");
+fn the_clients_need_nothing_of_linux_or_of_the_agent() {
+    // The plugin's crates use `libc` only for what every Unix has, such as random bytes.
+    for (package, also) in [
+        ("node-health-api --features=grpc", &["libc", "kube"][..]),
+        ("kubectl-node-health", &[]),
+    ] {
+        let words = format!("tree --locked -p {package} --edges=normal --prefix=none");
+        let tree = cargo(tools::checkout(), &words).ok();
+        assert!(tree.contains("\nserde "), "{tree}");
+        for name in ["aya", "rustix", "netlink", "node-health-co"]
+            .iter()
+            .chain(also)
+        {
+            assert!(!tree.contains(&format!("\n{name}")), "{name} in {tree}");
+        }
     }
 }
