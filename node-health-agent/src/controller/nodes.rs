@@ -9,7 +9,7 @@ use kube::{
 use node_health_api::{
     conditions,
     fleet::{self, AGENT_SILENT},
-    summary::{self, Summary},
+    summary::{self, Summary, Unreadable},
 };
 use node_health_core::{
     fleet::{Failures, Input, NodeReport, Write, taints::Withdrawn},
@@ -53,8 +53,8 @@ pub struct Devices {
 }
 
 impl Devices {
-    fn set(&mut self, node: SmolStr, summary: Option<&str>) {
-        let ranges = summary.map(|it| Summary::parse(it).ok().map(|it| it.withdrawn));
+    fn set(&mut self, node: SmolStr, summary: Option<&Result<Summary, Unreadable>>) {
+        let ranges = summary.map(|it| it.as_ref().ok().map(|it| it.withdrawn.clone()));
         let ranges = ranges.filter(|it| it.as_ref().is_none_or(|it| !it.is_empty()));
         self.changed |= self.withdrawn.get(&node) != ranges.as_ref();
         match ranges {
@@ -66,10 +66,10 @@ impl Devices {
 
 pub async fn follow(nodes: &Api<Node>, prefix: &str, shared: &Shared) {
     let name = |node: &Node| SmolStr::from(node.name_any());
-    let key = format!("{prefix}{}", summary::ANNOTATION);
     let apply = |node: &Node| {
-        shared.lock().devices.set(name(node), node.annotation(&key));
-        shared.observe(Input::Node(name(node), report(node, prefix)));
+        let summary = summary_of(node, prefix);
+        shared.lock().devices.set(name(node), summary.as_ref());
+        shared.observe(Input::Node(name(node), report(node, prefix, summary)));
     };
     let mut listed = BTreeSet::new();
     let handle = |event| match event {
@@ -99,8 +99,12 @@ pub async fn follow(nodes: &Api<Node>, prefix: &str, shared: &Shared) {
     watch::follow(nodes.clone(), Config::default(), "watch the Nodes", handle).await;
 }
 
-fn report(node: &Node, prefix: &str) -> NodeReport {
-    let summary = node.annotation(&format!("{prefix}{}", summary::ANNOTATION));
+fn summary_of(node: &Node, prefix: &str) -> Option<Result<Summary, Unreadable>> {
+    let key = format!("{prefix}{}", summary::ANNOTATION);
+    node.annotation(&key).map(Summary::parse)
+}
+
+fn report(node: &Node, prefix: &str, summary: Option<Result<Summary, Unreadable>>) -> NodeReport {
     // A rule's condition is known by its writer.
     let is_ours =
         |kind: &str| conditions::find(kind).is_some() || node.ours.conditions.contains(kind);
@@ -121,7 +125,7 @@ fn report(node: &Node, prefix: &str) -> NodeReport {
             .collect(),
         is_marked_silent: ours().any(|it| it.reason == AGENT_SILENT),
         heartbeat: ours().filter_map(|it| it.last_heartbeat_time).max(),
-        summary: summary.map(Failures::parse),
+        summary: summary.map(|it| it.map(Failures::of)),
         fleet: node.fleet(prefix),
     }
 }
@@ -149,9 +153,10 @@ pub async fn write(nodes: &Api<Node>, prefix: &str, write: Write, shared: &Share
                 tracing::warn!("the agent on {name} is silent, so its conditions are now Unknown");
             }
             state.writes.ok += 1;
-            state
-                .controller
-                .observe(Input::Written(name, report(&node, prefix)), clock::now());
+            state.controller.observe(
+                Input::Written(name, report(&node, prefix, summary_of(&node, prefix))),
+                clock::now(),
+            );
         }
         Err(kube::Error::Api(status)) if [404, 409].contains(&status.code) => {
             state.writes.conflict += 1

@@ -54,8 +54,7 @@ pub(super) struct FailingPath {
 }
 
 impl Failures {
-    pub fn parse(annotation: &str) -> Result<Self, Unreadable> {
-        let summary = Summary::parse(annotation)?;
+    pub fn of(summary: Summary) -> Self {
         let with_id = |id| summary.alerts.iter().filter(move |alert| alert.id == id);
         let mut paths: Vec<FailingPath> = Vec::new();
         for alert in with_id(FAILING).chain(with_id(WEDGED)) {
@@ -76,11 +75,11 @@ impl Failures {
             }
         }
         let window = Duration::from_secs(summary.window_seconds.into());
-        Ok(Self {
+        Self {
             window,
             paths,
             observe_only: summary.observe_only,
-        })
+        }
     }
 }
 

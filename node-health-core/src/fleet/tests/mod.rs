@@ -4,7 +4,7 @@ mod silence;
 mod words;
 mod writes;
 
-use node_health_api::fleet::Fleet;
+use node_health_api::{fleet::Fleet, summary::Summary};
 use serde_json::{Value, json};
 
 use super::*;
@@ -104,7 +104,9 @@ impl Cluster {
 
     fn publish(&mut self, node: usize, window: u32, alerts: &[Value]) {
         let text = json!({"version": 1, "windowSeconds": window, "alerts": alerts}).to_string();
-        self.change(&name(node), |it| it.summary = Some(Failures::parse(&text)));
+        self.change(&name(node), |it| {
+            it.summary = Some(Summary::parse(&text).map(Failures::of))
+        });
     }
 
     fn fail(&mut self, nodes: impl IntoIterator<Item = usize>, signature: &str) {

@@ -88,7 +88,10 @@ fn an_observe_only_agent_counts_only_while_its_pod_is_ready() {
     let alerts = [cluster.alert("SandboxFailing", "calico/eth0", "hang")];
     let text = json!({"version": 1, "windowSeconds": 600, "observeOnly": true, "alerts": alerts});
     cluster.change(&name(2), |it| {
-        (it.summary, it.healthy) = (Some(Failures::parse(&text.to_string())), vec![])
+        (it.summary, it.healthy) = (
+            Some(Summary::parse(&text.to_string()).map(Failures::of)),
+            vec![],
+        )
     });
     cluster.shows_soon("sss");
     cluster.set_ready(2, false);
@@ -179,7 +182,9 @@ fn no_summary_of_one_node_changes_what_another_is_told() {
         assert!(cluster.shown().starts_with('l'));
     }
     for text in ["x".repeat(200_000), "{".into(), r#"{"version":2}"#.into()] {
-        cluster.change(&name(1), |it| it.summary = Some(Failures::parse(&text)));
+        cluster.change(&name(1), |it| {
+            it.summary = Some(Summary::parse(&text).map(Failures::of))
+        });
         cluster.shows_soon("l---");
         assert_eq!(cluster.counts.unreadable.values().sum::<usize>(), 1);
     }
