@@ -27,7 +27,7 @@ use crate::{
     usage,
 };
 
-/// The exec probe reads each variable of a root process on the host. A login shell has about this many.
+/// The exec probe searches the environment of a root process on the host. A login shell has about this many.
 pub const VARIABLES: usize = 30;
 
 /// A first failure, which makes the agent capture error text for a while.

@@ -55,6 +55,10 @@ const STEPS_PER_CALL: u32 = 512;
 const MAX_CALLS: u32 = 32;
 const LINE: usize = 512;
 
+/// An environment of up to this size is first searched as a whole, which is quicker than the scan.
+const SHORT_BYTES: usize = 4096;
+const BLOCK_WORDS: usize = 8;
+
 /// The scan gives up after the first call that ends this far into the environment.
 const MAX_BYTES: u64 = 256 * 1024;
 
@@ -93,6 +97,8 @@ struct Scan {
     args: u64,
     /// Holds other variables too, so it is never sent.
     line: [u64; LINE / 8],
+    /// The same for a short environment.
+    whole: [[u64; BLOCK_WORDS]; SHORT_BYTES / 8 / BLOCK_WORDS],
     record: StartRecord,
 }
 
@@ -133,6 +139,9 @@ pub fn exec(ctx: RawTracePointContext) -> i32 {
     let mm: u64 = member(task(), &TASK_MM);
     scan.start = member(mm, &MM_ENV_START);
     scan.end = member(mm, &MM_ENV_END);
+    if lacks_command(scan) {
+        return 0;
+    }
     scan.at = scan.start;
     (scan.within, scan.calls) = (0, 0);
     for value in [
@@ -249,6 +258,42 @@ fn in_node_namespaces() -> bool {
         || OWN_DEPTH
             .get(0)
             .is_some_and(|own| member::<u32>(pids, &PID_NS_LEVEL) + 1 < *own)
+}
+
+/// True if the environment is short and surely has no `CNI_COMMAND`, as with nearly every process.
+///
+/// Wherever that name starts, one of its first four runs of four bytes is aligned. A false match, as
+/// in text that is not ASCII or in bytes left from an earlier process, only costs the scan.
+#[inline(always)]
+fn lacks_command(scan: &mut Scan) -> bool {
+    const HALVES: u64 = 1 << 32 | 1;
+    let last = scan.end.wrapping_sub(scan.start).wrapping_sub(1);
+    if last >= SHORT_BYTES as u64 {
+        return false;
+    }
+    // A mask, as in `send_text`.
+    let len = (fresh(&last) & (SHORT_BYTES as u64 - 1)) + 1;
+    let (to, from) = (scan.whole.as_mut_ptr().cast(), scan.start as *const _);
+    // SAFETY: `len` fits in `whole`, and the helper survives a bad source.
+    if unsafe { helper::bpf_probe_read_user(to, len as u32, from) } != 0 {
+        return false;
+    }
+    // A half that matches becomes 0, and taking 1 from it sets its top bit. A comparison would be a
+    // branch, and thousands of those are slow to verify.
+    let mut borrows = 0;
+    scan.at = scan.start;
+    for block in &scan.whole {
+        for bytes in block {
+            for run in const { [word(b"CNI_"), word(b"NI_C"), word(b"I_CO"), word(b"_COM")] } {
+                borrows |= (bytes ^ (run * HALVES)).wrapping_sub(HALVES);
+            }
+        }
+        scan.at = fresh(&scan.at) + size_of_val(block) as u64;
+        if scan.at >= fresh(&scan.end) {
+            break;
+        }
+    }
+    borrows & (HALVES << 31) == 0
 }
 
 #[inline(always)]

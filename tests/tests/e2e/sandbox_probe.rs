@@ -271,6 +271,32 @@ fn variables_are_found_behind_32_kib_of_any_shape_and_giving_up_is_counted() {
 }
 
 #[test]
+fn a_short_environment_is_searched_at_every_alignment_and_up_to_its_end() {
+    let lab = Lab::new();
+    let (agent, cni) = (start(&lab), Cni::new(&lab));
+    let plugin = bare(&cni, "short");
+    // All `CNI_` variables get one alignment, or another's name could match in place of the command's.
+    let mut variables = Vec::new();
+    for (name, value) in plugin.get_envs() {
+        let variable = format!("{}={}", name.display(), value.unwrap_or_default().display());
+        if variable.starts_with("CNI_") && !variable.starts_with("CNI_COMMAND") {
+            let filler = "x".repeat(8 - (variable.len() + 5) % 8);
+            let filler = format!("F{:x}={filler}", variables.len());
+            variables.extend([variable, filler]);
+        }
+    }
+    variables.push("CNI_COMMAND=ADD".into());
+    let size: usize = variables.iter().map(|it| it.len() + 1).sum();
+    let around_4_kib = (4090..4100).map(|total| total - size - "A=\0".len());
+    for length in (0..8).chain(around_4_kib) {
+        let mut env = command("env");
+        env.args(["-i", &format!("A={}", "x".repeat(length))]);
+        env.args(&variables).arg(plugin.get_program()).run().ok();
+    }
+    expect(&agent, &["ADD short eth0 exit=0"; 18]);
+}
+
+#[test]
 fn runs_that_overflow_the_ring_are_counted_and_later_ones_are_seen() {
     let lab = Lab::new();
     let (mut agent, cni) = (start(&lab), Cni::new(&lab));
