@@ -18,7 +18,7 @@ use rustix::io::Errno;
 
 use crate::{
     client,
-    latency::{grpc_relay, xid},
+    latency::{grpc_relay, same_patch, xid},
     network::{self, Cable},
     probes, tax,
 };
@@ -34,6 +34,9 @@ pub enum Helper {
     /// The same, but it patches a Node
     #[command(hide = true)]
     Patcher { index: u32, kubeconfig: PathBuf },
+    /// The same, but with the agent's own patches
+    #[command(hide = true)]
+    SamePatcher { index: u32, kubeconfig: PathBuf },
     /// In a guest, the bare reader of the kernel log: patches a Node at each Xid
     #[command(hide = true)]
     XidPatcher,
@@ -66,6 +69,9 @@ impl Helper {
                 follow(*index, patch)
             }
             Self::GrpcRelay { index, socket } => grpc_relay::serve(*index, socket),
+            Self::SamePatcher { index, kubeconfig } => {
+                same_patch::patch_at_each(*index, kubeconfig)
+            }
             Self::XidPatcher => xid::patch_at_each(),
             Self::Logger { address } => xid::log_on_request(address),
             Self::Spawner => tax::print_spawn_time(),
@@ -90,7 +96,7 @@ pub fn start(lab: &Lab, name: &str, cable: &Cable, to: &Path, netlink: Socket) -
 }
 
 /// Calls `tell` at each change of the carrier of the link with this index.
-fn follow(index: u32, mut tell: impl FnMut(bool) -> Result<()>) -> Result<()> {
+pub fn follow(index: u32, mut tell: impl FnMut(bool) -> Result<()>) -> Result<()> {
     let (socket, mut buffer, mut last) = (io::stdin(), vec![0; 32 * 1024], true);
     loop {
         let length = match rustix::io::read(&socket, &mut buffer[..]) {

@@ -1,7 +1,13 @@
 //! A second baseline: the bare relay, but it sends the agent's own messages over gRPC. It judges
 //! nothing, so it shows what the public protocol alone costs.
 
-use std::{fs, io, os::fd::AsFd, path::Path};
+use std::{
+    fs, io,
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+    thread::sleep,
+    time::Duration,
+};
 
 use anyhow::Result;
 use futures_util::{
@@ -14,7 +20,7 @@ use node_health_api::proto::v1::{
     health_client::HealthClient,
     health_server::{Health, HealthServer},
 };
-use node_health_tests::{Agent, Health as _, Lab, wait};
+use node_health_tests::{Agent, Lab, wait};
 use prost::Message;
 use rustix::{
     io::Errno,
@@ -26,61 +32,62 @@ use tokio::{
 };
 use tonic::{Request, Response, transport::Server};
 
-use super::{CONFIG, Links, Rig};
+use super::{CONFIG, Links, Rig, load};
 use crate::{
     Options,
-    client::{self, Client},
+    client::{self, Client, LINK},
     network,
 };
 
 pub(super) fn compare(lab: &Lab, links: &Links, options: &Options) -> Result<()> {
     let (agent, socket) = (Agent::with_config(lab, CONFIG), lab.path("grpc-relay"));
-    for (carrier, state) in [(false, "unhealthy"), (true, "healthy")] {
-        links.timed.set(carrier)?;
-        agent.wait_state(state);
-        let get = async {
-            anyhow::Ok(
-                HealthClient::new(client::channel(&agent.socket()).await?)
-                    .get(GetRequest {})
-                    .await?,
-            )
-        };
-        fs::write(
-            socket.with_extension(carrier.to_string()),
-            runtime()?.block_on(get)?.get_ref().encode_to_vec(),
-        )?;
-    }
     let (bare_links, _relay) = Links::with_baseline(lab, "grpc-relay", &socket)?;
     wait::until("the relay's socket", || socket.exists(), |exists| *exists);
-    let rig = Rig {
-        baseline: "gRPC relay",
-        agent: &agent,
-        sides: [
-            (links, Client::watch(&agent.socket())?),
-            (&bare_links, Client::watch(&socket)?),
-        ],
+    let compare = |title, trials| {
+        let ours = Client::watch(&agent.socket())?;
+        for carrier in [false, true] {
+            links.timed.set(carrier)?;
+            ours.wait_link(LINK, !carrier)?;
+            let status = runtime()?.block_on(get(&agent.socket()))?;
+            fs::write(message_file(&socket, carrier), status.encode_to_vec())?;
+        }
+        let rig = Rig {
+            baseline: "gRPC relay",
+            agent: &agent,
+            sides: [(links, ours), (&bare_links, Client::watch(&socket)?)],
+        };
+        rig.compare(title, options.trials(trials))?
+            .report("median", 0.5, None);
+        Ok(())
     };
-    rig.compare("To a Watch client, beside gRPC alone", options.trials(500))?
-        .report("median", 0.5, None);
+    compare("To a Watch client, beside gRPC alone", 500)?;
+    load::during([&links.others, &bare_links.others], || {
+        // So that the statuses have the storm's alerts.
+        sleep(Duration::from_secs(1));
+        compare("To a Watch client, under load, beside gRPC alone", 300)
+    })?;
     Ok(())
+}
+
+async fn get(socket: &Path) -> Result<Status> {
+    let mut health = HealthClient::new(client::channel(socket).await?);
+    Ok(health.get(GetRequest {}).await?.into_inner())
+}
+
+fn message_file(socket: &Path, carrier: bool) -> PathBuf {
+    socket.with_extension(carrier.to_string())
 }
 
 struct Relay {
     index: u32,
-    /// Without carrier, and with it.
-    messages: [Status; 2],
+    socket: PathBuf,
 }
 
 /// Runs in the helper's process, whose standard input is the netlink socket.
 pub fn serve(index: u32, socket: &Path) -> Result<()> {
-    let read = |carrier: bool| {
-        anyhow::Ok(Status::decode(
-            &fs::read(socket.with_extension(carrier.to_string()))?[..],
-        )?)
-    };
     let relay = Relay {
         index,
-        messages: [read(false)?, read(true)?],
+        socket: socket.into(),
     };
     runtime()?.block_on(async {
         let accept =
@@ -108,7 +115,11 @@ impl Health for Relay {
                 Interest::READABLE,
             )
         };
-        let (index, messages) = (self.index, self.messages.clone());
+        let read = |carrier| {
+            let bytes = fs::read(message_file(&self.socket, carrier))?;
+            Status::decode(&bytes[..]).map_err(io::Error::other)
+        };
+        let (index, messages) = (self.index, [read(false)?, read(true)?]);
         let start = (socket.map_err(io::Error::from)?, vec![0; 32 * 1024], true);
         let changes = stream::unfold(start, move |(socket, mut buffer, last)| async move {
             loop {

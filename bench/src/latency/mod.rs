@@ -7,6 +7,7 @@ pub mod grpc_relay;
 mod load;
 mod plot;
 mod poller;
+pub mod same_patch;
 pub mod xid;
 
 use std::{
@@ -32,6 +33,8 @@ use crate::{
 };
 
 const CONFIG: &str = "links: {include: ['eth*']}";
+
+const OUR_NODE: &str = "ours";
 
 /// The other NICs of a GPU node. They flap in the trials under load.
 const OTHER_LINKS: usize = 8;
@@ -123,31 +126,35 @@ fn to_node(lab: &Lab, links: &Links, options: &Options) -> Result<[Comparison; 2
     // The audit log would slow both sides, and so flatter the ratio.
     let api = ApiServer::with(lab, "192.0.2.1", &["--audit-log-path="]);
     let kubeconfig = api.kubeconfig();
-    api.create_node("ours");
+    api.create_node(OUR_NODE);
     api.create_node(BARE_NODE);
     let (bare_links, _patcher) = Links::with_baseline(lab, "patcher", &kubeconfig)?;
     let agent = Agent::builder(lab).config(CONFIG);
-    let agent = agent.kubernetes("ours", &kubeconfig).start();
-    api.wait_condition("ours", "NetworkLinkProblem", "False");
+    let agent = agent.kubernetes(OUR_NODE, &kubeconfig).start();
+    api.wait_condition(OUR_NODE, "NetworkLinkProblem", "False");
     api.wait_condition(BARE_NODE, "LinkDown", "False");
-    let rig = Rig {
-        baseline: "bare PATCH",
-        agent: &agent,
-        sides: [
-            (links, Client::node(&kubeconfig, "ours")?),
-            (&bare_links, Client::node(&kubeconfig, BARE_NODE)?),
-        ],
+    // Each comparison has new clients, which hold no update of an earlier one.
+    let rig = || {
+        anyhow::Ok(Rig {
+            baseline: "bare PATCH",
+            agent: &agent,
+            sides: [
+                (links, Client::node(&kubeconfig, OUR_NODE)?),
+                (&bare_links, Client::node(&kubeconfig, BARE_NODE)?),
+            ],
+        })
     };
-    let quiet = rig.compare("To a Node watcher", options.trials(300))?;
+    let quiet = rig()?.compare("To a Node watcher", options.trials(300))?;
     quiet.report("median", 0.5, Some(1.25));
     quiet.report("p99", 0.99, None);
+    same_patch::compare(lab, links, &agent, &api, options)?;
     let (ours, polled) = (quiet.ours.median(), poller::measure(lab, &api)?.median());
     report::figure(
         "Lead over a poller at 1 s, median",
         format!("{} sooner ({:.0}×)", time(polled - ours), polled / ours),
         format!("{} (poller)", time(polled)),
     );
-    let loaded = rig.compare_under_load("To a Node watcher, under load", options.trials(200))?;
+    let loaded = rig()?.compare_under_load("To a Node watcher, under load", options.trials(200))?;
     Ok([quiet, loaded])
 }
 
