@@ -77,26 +77,24 @@ pub async fn each(
     );
     let answers =
         stream::iter(&nodes).map(async |node| (node, ask(cluster, node, &question, silence).await));
-    let (mut answers, mut failed, mut is_first) = (pin!(answers.buffered(AT_ONCE)), 0, true);
-    let mut lacking = 0;
+    let mut answers = pin!(answers.buffered(AT_ONCE));
+    let (mut failed, mut lacking, mut separator) = (0, 0, "");
     while let Some((node, answer)) = answers.next().await {
-        match answer.and_then(|it| it.map_err(anyhow::Error::msg)) {
+        let start = format!("{node}: ");
+        match answer.unwrap_or_else(|error| Err(format!("{error:#}"))) {
+            // A ticket names its node itself.
             Ok(text) if question == Question::Ticket => {
-                let rule = if std::mem::take(&mut is_first) {
-                    ""
-                } else {
-                    "\n---\n\n"
-                };
-                print(&format!("{rule}{text}"), "")?;
+                print(&format!("{separator}{text}"), "")?;
+                separator = "\n---\n\n";
             }
-            Ok(text) => print(&text, &format!("{node}: "))?,
-            Err(error) if nodes.len() > 1 && error.to_string() == NO_SUCH_ALERT => {
-                print(NO_SUCH_ALERT, &format!("{node}: "))?;
+            Ok(text) => print(&text, &start)?,
+            Err(why) if nodes.len() == 1 => bail!("{start}{why}"),
+            Err(why) if why == NO_SUCH_ALERT => {
+                print(&why, &start)?;
                 lacking += 1;
             }
-            Err(error) if nodes.len() == 1 => bail!("{node}: {error:#}"),
-            Err(error) => {
-                terminal::report(node, &error);
+            Err(why) => {
+                terminal::report(node, &anyhow!(why));
                 failed += 1;
             }
         }

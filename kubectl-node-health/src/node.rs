@@ -31,7 +31,8 @@ fn time(text: Option<&String>) -> Option<Timestamp> {
     text?.parse().ok()
 }
 
-/// A site rule's condition has any name, and is known by its writer.
+/// A site rule's condition has any name, and is known by its writer. The writer that added it owns its
+/// type, and one that took it over its heartbeat.
 fn is_written_by_agent(node: &Node, condition: &str) -> bool {
     let entries = node
         .managed_fields()
@@ -40,8 +41,10 @@ fn is_written_by_agent(node: &Node, condition: &str) -> bool {
     let mut owned =
         entries.filter_map(|it| Some(&it.fields_v1.as_ref()?.0["f:status"]["f:conditions"]));
     owned.any(|it| {
-        it[format!(r#"k:{{"type":"{condition}"}}"#)]
-            .get("f:lastHeartbeatTime")
+        let fields = &it[format!(r#"k:{{"type":"{condition}"}}"#)];
+        fields
+            .get("f:type")
+            .or(fields.get("f:lastHeartbeatTime"))
             .is_some()
     })
 }
