@@ -20,6 +20,20 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         files.sort();
         let generator = tonic_prost_build::configure().build_transport(false);
         generator.compile_fds(protox::compile(files, ["proto"])?)?;
+
+        // A second server of `Health`, whose replies are encoded already.
+        let mut health = protox::compile(["nodehealth.proto"], ["proto"])?;
+        for file in &mut health.file {
+            file.service.retain(|service| service.name() == "Health");
+        }
+        fs::create_dir_all(out.join("encoded"))?;
+        tonic_prost_build::configure()
+            .build_client(false)
+            .out_dir(out.join("encoded"))
+            .extern_path(".nodehealth.v1", "crate::proto::v1")
+            .extern_path(".nodehealth.v1.Status", "::prost::bytes::Bytes")
+            .codec_path("super::Codec")
+            .compile_fds(health)?;
     }
     Ok(())
 }

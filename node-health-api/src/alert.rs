@@ -4,6 +4,7 @@ use std::{cmp::Reverse, sync::Arc};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 use smol_str::SmolStr;
 
 use crate::{
@@ -57,11 +58,11 @@ pub struct Alert {
     #[serde(deserialize_with = "text::known_or_default")]
     pub action: Action,
     pub since: Timestamp,
-    pub message: String,
+    pub message: SmolStr,
     pub condition: SmolStr,
-    pub classifications: Vec<SmolStr>,
+    pub classifications: SmallVec<[SmolStr; 2]>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub tenant_message: Option<String>,
+    pub tenant_message: Option<SmolStr>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub signature: Option<SmolStr>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -3,6 +3,7 @@
 use std::{fmt, iter, sync::Arc};
 
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 use smol_str::SmolStr;
 
 use crate::{PciAddress, Target, string_enum, text};
@@ -144,7 +145,7 @@ impl Phase {
 pub struct Device {
     pub id: Target,
     pub kind: DeviceKind,
-    pub interfaces: Vec<SmolStr>,
+    pub interfaces: SmallVec<[SmolStr; 1]>,
     /// The alternative names of those that are watched.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub altnames: Vec<SmolStr>,

@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use smol_str::{SmolStr, ToSmolStr};
+use smol_str::{SmolStr, format_smolstr};
 
 use crate::serde_as_text;
 
@@ -71,29 +71,29 @@ impl FromStr for PciRange {
 
 serde_as_text!(PciRange, "a PCI address, or two with a dash between them");
 
+/// Padded numbers are slow to format, and each carrier loss and each status names its devices.
 impl From<PciAddress> for Target {
     fn from(address: PciAddress) -> Self {
-        address.to_smolstr()
+        let PciAddress {
+            domain,
+            bus,
+            device,
+            function,
+        } = address;
+        let hex = |digit: u8| b"0123456789abcdef"[usize::from(digit % 16)];
+        let mut text = *b"0000:00:00.0";
+        [text[5], text[6]] = [hex(bus / 16), hex(bus)];
+        [text[8], text[9], text[11]] = [hex(device / 16), hex(device), hex(function)];
+        match str::from_utf8(&text) {
+            Ok(text) if domain == 0 => Self::new_inline(text),
+            _ => format_smolstr!("{domain:04x}:{bus:02x}:{device:02x}.{function}"),
+        }
     }
 }
 
 impl fmt::Display for PciAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            domain,
-            bus,
-            device,
-            function,
-        } = self;
-        // Padded numbers are slow to format, and each carrier loss names its device.
-        if *domain == 0 {
-            let hex = |digit: u8| b"0123456789abcdef"[usize::from(digit % 16)];
-            let mut text = *b"0000:00:00.0";
-            [text[5], text[6]] = [hex(bus / 16), hex(*bus)];
-            [text[8], text[9], text[11]] = [hex(device / 16), hex(*device), hex(*function)];
-            return f.write_str(str::from_utf8(&text).map_err(|_| fmt::Error)?);
-        }
-        write!(f, "{domain:04x}:{bus:02x}:{device:02x}.{function}")
+        f.write_str(&Target::from(*self))
     }
 }
 

@@ -6,6 +6,45 @@ pub mod v1 {
     pub const TENANT_DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("tenant");
 }
 
+/// The server of `nodehealth.v1.Health`, for statuses that are encoded already.
+pub mod encoded {
+    use std::marker::PhantomData;
+
+    use prost::bytes::{BufMut, Bytes};
+    use tonic::codec::{self, EncodeBuf};
+    use tonic_prost::ProstDecoder;
+
+    include!(concat!(env!("OUT_DIR"), "/encoded/nodehealth.v1.rs"));
+
+    #[derive(Default)]
+    struct Codec<Request>(PhantomData<Request>);
+
+    impl<Request: prost::Message + Default + 'static> codec::Codec for Codec<Request> {
+        type Encode = Bytes;
+        type Decode = Request;
+        type Encoder = Self;
+        type Decoder = ProstDecoder<Request>;
+
+        fn encoder(&mut self) -> Self {
+            Self::default()
+        }
+
+        fn decoder(&mut self) -> Self::Decoder {
+            ProstDecoder::default()
+        }
+    }
+
+    impl<Request> codec::Encoder for Codec<Request> {
+        type Item = Bytes;
+        type Error = tonic::Status;
+
+        fn encode(&mut self, status: Bytes, to: &mut EncodeBuf<'_>) -> tonic::Result<()> {
+            to.put(status);
+            Ok(())
+        }
+    }
+}
+
 pub mod internal {
     tonic::include_proto!("nodehealth.internal");
 }

@@ -75,7 +75,7 @@ pub struct Condition {
     pub name: SmolStr,
     pub status: ConditionStatus,
     pub reason: SmolStr,
-    pub message: String,
+    pub message: SmolStr,
     pub last_transition_time: Timestamp,
 }
 
@@ -92,7 +92,7 @@ pub struct SensorStatus {
     pub name: SmolStr,
     pub state: SensorState,
     /// How the sensor works; or why it does not, and the fix.
-    pub detail: String,
+    pub detail: SmolStr,
     /// Events that the kernel had to drop since the agent started.
     pub lost: u64,
     /// The name of a bound that keeps some of what it reports from being judged.

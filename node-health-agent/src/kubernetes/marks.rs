@@ -94,7 +94,7 @@ impl Marks {
                 last_transition_time: Some(since.last_transition_time),
                 last_heartbeat_time: None,
                 reason: shown.reason.into(),
-                message: shown.message,
+                message: shown.message.into(),
             });
         }
     }

@@ -2,14 +2,11 @@
 
 use axum::Router;
 use futures_util::stream::BoxStream;
-use node_health_api::{
-    Device, SensorStatus, Status,
-    proto::{
-        timestamp,
-        v1::{self, health_server::HealthServer},
-    },
+use node_health_api::proto::{
+    encoded::health_server::{self, HealthServer},
+    v1,
 };
-use smol_str::SmolStr;
+use prost::bytes::Bytes;
 use tonic::{Request, Response, server::NamedService, service::Routes};
 use tonic_reflection::server::Builder as Reflection;
 
@@ -17,6 +14,7 @@ use super::{
     internal, metrics, operator,
     server::{self, MAX_REQUEST_BYTES},
     socket::Socket,
+    status_encoder::StatusEncoder,
     streams::{self, Watchers},
     tenant,
 };
@@ -30,6 +28,7 @@ pub async fn serve(socket: Socket, hub: Handle) -> anyhow::Result<()> {
     let service = Health {
         snapshots: snapshots.clone(),
         watchers: Watchers::default(),
+        encoder: StatusEncoder::default(),
     };
     let service = HealthServer::new(service).max_decoding_message_size(MAX_REQUEST_BYTES);
     let routes = Routes::new(service)
@@ -71,91 +70,26 @@ pub fn with_reflection(routes: Routes, descriptors: &[&'static [u8]]) -> anyhow:
 struct Health {
     snapshots: Snapshots,
     watchers: Watchers,
+    encoder: StatusEncoder,
 }
 
 #[tonic::async_trait]
-impl v1::health_server::Health for Health {
-    type WatchStream = BoxStream<'static, tonic::Result<v1::Status>>;
+impl health_server::Health for Health {
+    type WatchStream = BoxStream<'static, tonic::Result<Bytes>>;
 
-    async fn get(&self, _: Request<v1::GetRequest>) -> tonic::Result<Response<v1::Status>> {
-        Ok(Response::new(encode(&self.snapshots.latest().status)))
+    async fn get(&self, _: Request<v1::GetRequest>) -> tonic::Result<Response<Bytes>> {
+        Ok(Response::new(self.encoder.encode(&self.snapshots.latest())))
     }
 
     async fn watch(
         &self,
         request: Request<v1::WatchRequest>,
     ) -> tonic::Result<Response<Self::WatchStream>> {
-        let permit = self.watchers.take(&request)?;
+        let (permit, encoder) = (self.watchers.take(&request)?, self.encoder.clone());
         Ok(streams::changes(
             self.snapshots.clone(),
             permit,
-            encode,
-            alike,
+            move |it| encoder.encode(it),
         ))
-    }
-}
-
-/// Whether [`encode`] would give the same message for both. It allocates nothing, because it runs
-/// for each watcher at each change.
-fn alike(a: &Status, b: &Status) -> bool {
-    fn device(device: &Device) -> impl PartialEq {
-        (
-            &device.id,
-            &device.interfaces,
-            device.health,
-            device.offered,
-        )
-    }
-    fn sensor(sensor: &SensorStatus) -> impl PartialEq {
-        (&sensor.name, sensor.state, &sensor.detail)
-    }
-    (a.state, a.mode, a.silenced_until) == (b.state, b.mode, b.silenced_until)
-        && a.conditions == b.conditions
-        && a.alerts == b.alerts
-        && Iterator::eq(a.devices.iter().map(device), b.devices.iter().map(device))
-        && Iterator::eq(a.sensors.iter().map(sensor), b.sensors.iter().map(sensor))
-}
-
-fn strings(names: &[SmolStr]) -> Vec<String> {
-    names.iter().map(|name| name.as_str().into()).collect()
-}
-
-fn encode(status: &Status) -> v1::Status {
-    let conditions = status.conditions.iter().map(|condition| v1::Condition {
-        r#type: condition.name.as_str().into(),
-        status: condition.status.as_str().into(),
-        reason: condition.reason.as_str().into(),
-        message: condition.message.clone(),
-        last_transition_time: Some(timestamp(condition.last_transition_time)),
-    });
-    let alerts = status.alerts.iter().map(|alert| v1::Alert {
-        id: alert.id.as_str().into(),
-        target: alert.target.as_str().into(),
-        severity: alert.severity.as_str().into(),
-        action: alert.action.as_str().into(),
-        since: Some(timestamp(alert.since)),
-        message: alert.message.clone(),
-        classifications: strings(&alert.classifications),
-        tenant_message: alert.tenant_message.clone().unwrap_or_default(),
-    });
-    let devices = status.devices.iter().map(|device| v1::Device {
-        id: device.id.as_str().into(),
-        interfaces: strings(&device.interfaces),
-        health: device.health.as_str().into(),
-        offered: device.offered,
-    });
-    let sensors = status.sensors.iter().map(|sensor| v1::Sensor {
-        name: sensor.name.as_str().into(),
-        state: sensor.state.as_str().into(),
-        detail: sensor.detail.clone(),
-    });
-    v1::Status {
-        state: status.state.as_str().into(),
-        conditions: conditions.collect(),
-        alerts: alerts.collect(),
-        devices: devices.collect(),
-        sensors: sensors.collect(),
-        mode: status.mode.as_str().into(),
-        silenced_until: status.silenced_until.map(timestamp),
     }
 }

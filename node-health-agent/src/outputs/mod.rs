@@ -10,5 +10,6 @@ pub mod metrics;
 mod operator;
 pub mod server;
 pub mod socket;
+mod status_encoder;
 mod streams;
 pub mod tenant;

@@ -3,7 +3,6 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use futures_util::stream::{self, BoxStream, StreamExt};
-use node_health_api::Status;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tonic::{Request, Response};
 
@@ -71,23 +70,24 @@ impl Watchers {
     }
 }
 
-/// Streams a `view` of the present status, then of each later one not `alike` the last one sent.
-pub fn changes<T: Send + 'static>(
+/// Streams a `view` of the present status, then of each later one, if that differs from the last.
+pub fn changes<T: PartialEq + Clone + Send + 'static>(
     snapshots: Snapshots,
     Permit(lost): Permit,
-    view: fn(&Status) -> T,
-    alike: fn(&Status, &Status) -> bool,
+    view: impl Fn(&Arc<Snapshot>) -> T + Send + 'static,
 ) -> Response<BoxStream<'static, tonic::Result<T>>> {
-    let start = (snapshots, None::<Arc<Snapshot>>);
-    let changes = stream::unfold(start, move |(mut snapshots, last)| async move {
-        loop {
-            let next = snapshots.next().await;
-            let sent = last.as_ref();
-            if sent.is_none_or(|sent| !alike(&sent.status, &next.status)) {
-                return Some((Ok(view(&next.status)), (snapshots, Some(next))));
+    let changes = stream::unfold(
+        (snapshots, view, None),
+        |(mut snapshots, view, last)| async move {
+            loop {
+                let next = snapshots.next().await;
+                let next = view(&next);
+                if last.as_ref() != Some(&next) {
+                    return Some((Ok(next.clone()), (snapshots, view, Some(next))));
+                }
             }
-        }
-    });
+        },
+    );
     let refusal = stream::once(async { Err(exhausted(MAX_WATCHERS, "watchers")) });
     let mut response = Response::new(changes.take_until(lost).chain(refusal).boxed());
     response.extensions_mut().insert(Watch);

@@ -1,6 +1,6 @@
 //! The tenant view's listener. It does not route the operator's services at all.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use axum::{Router, extract::State, response::IntoResponse, routing::get};
@@ -10,7 +10,7 @@ use http::{
     header::{CACHE_CONTROL, CONTENT_TYPE},
 };
 use node_health_api::{
-    Status, TenantView,
+    TenantView,
     proto::v1::{self, TenantGetRequest, tenant_server::TenantServer},
     text,
 };
@@ -22,7 +22,7 @@ use super::{
     server::{Access, MAX_REQUEST_BYTES, tcp::Listener},
     streams::{self, Watchers},
 };
-use crate::hub::Handle;
+use crate::hub::{Handle, Snapshot};
 
 /// A Secret may be mounted, or a port freed, some time after the config asks for it.
 const RETRY: Duration = Duration::from_secs(2);
@@ -133,14 +133,8 @@ impl v1::tenant_server::Tenant for Tenant {
     ) -> tonic::Result<Response<Self::WatchStream>> {
         let permit = self.watchers.take(&request)?;
         // Compare views, not statuses, so that a hidden change sends the tenant no message.
-        let view = |status: &Status| encode(tenant::view(status));
-        let alike = |a: &Status, b: &Status| tenant::view(a) == tenant::view(b);
-        Ok(streams::changes(
-            self.hub.snapshots().await,
-            permit,
-            view,
-            alike,
-        ))
+        let view = |it: &Arc<Snapshot>| encode(tenant::view(&it.status));
+        Ok(streams::changes(self.hub.snapshots().await, permit, view))
     }
 }
 

@@ -130,7 +130,7 @@ fn fault(alert: &Alert, history: &[Occurrence]) -> Vec<Field> {
                 alert.title()
             ),
         ),
-        ("Detail", alert.message.clone()),
+        ("Detail", alert.message.to_string()),
         ("Since", format!("{since:.0} ({} ago)", age(*since))),
         (
             "Earlier",

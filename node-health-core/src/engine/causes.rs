@@ -6,9 +6,9 @@ use node_health_api::{Action, AlertId, Severity, Target, conditions::STORAGE_PRO
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    model::AlertKind,
+    model::{AlertKind, Finding},
     rules::AlertTable,
-    signals::{Config, Inventory, catalog, storage},
+    signals::{Config, Inventory, catalog, gpu::GPU_FAULT, storage},
 };
 
 /// The faults that stop a whole device, the deepest first.
@@ -33,6 +33,15 @@ const EFFECTS: [&str; 9] = [
     "RdmaPortDown",
     "FirmwareFault",
 ];
+
+/// The alert that explains another.
+#[derive(Clone, Copy)]
+pub struct Cause<'a> {
+    pub id: &'a AlertId,
+    pub target: &'a Target,
+    /// For the alert that it explains.
+    pub action: Action,
+}
 
 /// For each device with a fault of [`ROOTS`], the deepest one and its action.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -60,14 +69,21 @@ impl Causes {
         Self(causes)
     }
 
-    /// The target, id and action of the topmost alert that explains one of this kind on `target`.
+    /// The topmost alert that explains this finding on `target`.
     pub fn of(
         &self,
         kind: &AlertKind,
         target: &Target,
+        finding: &Finding,
         inventory: &Inventory,
-    ) -> Option<(&Target, &(AlertId, Action))> {
+    ) -> Option<Cause<'_>> {
         if self.0.is_empty() || !EFFECTS.contains(&kind.id) {
+            return None;
+        }
+        // A part that is worn out needs its repair, whatever else befalls it. A GPU also keeps its
+        // own message, which has the Xid that the vendor asks for.
+        let is_worn_out = |id| kind.id == id && finding.action == Action::Repair;
+        if is_worn_out(GPU_FAULT.id) {
             return None;
         }
         let lineage = target.parse().into_iter();
@@ -75,8 +91,26 @@ impl Causes {
         let lineage = iter::once(target.clone()).chain(above);
         let causes = lineage.filter_map(|at| self.0.get_key_value(&at));
         let deeper = ROOTS.split(|id| *id == kind.id).next().unwrap_or_default();
-        causes
-            .filter(|(_, (id, _))| deeper.contains(&id.as_str()))
-            .last()
+        let causes = causes.filter(|(_, (id, _))| deeper.contains(&id.as_str()));
+        let (target, (id, action)) = causes.last()?;
+        let action = if is_worn_out("DiskFailing") {
+            Action::Repair
+        } else {
+            *action
+        };
+        Some(Cause { id, target, action })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::signals::link::Links;
+
+    #[test]
+    fn the_lists_of_ids_name_only_built_in_alerts() {
+        for id in [&ROOTS[..], &EFFECTS, &Links::CABLE_FAULTS].concat() {
+            assert!(catalog::kind(id).is_some(), "{id}");
+        }
     }
 }

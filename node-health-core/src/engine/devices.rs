@@ -1,18 +1,22 @@
 //! The list of devices, and the health of each.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use node_health_api::{
     Alert, Device, DeviceKind, Health, Mode, PciAddress, PciDevice, Phase, SensorState,
     SensorStatus, Target,
     conditions::{GPU_PROBLEM, NETWORK_LINK_PROBLEM, PCIE_PROBLEM},
 };
+use smallvec::SmallVec;
 
 use super::blind::missing_sensor;
-use crate::signals::{
-    Config, Inventory, catalog,
-    link::{LINK_DOWN, LinkClass},
-    rdma::RDMA_PORT_DOWN,
+use crate::{
+    model::IndexMap,
+    signals::{
+        Config, Inventory, catalog,
+        link::{LINK_DOWN, LinkClass},
+        rdma::RDMA_PORT_DOWN,
+    },
 };
 
 /// Every device that is in use or has an alert, with its health.
@@ -91,7 +95,7 @@ fn describe(inventory: &Inventory, config: &Config, alerted: &BTreeSet<&Target>)
     let blank = |id: &Target, kind| Device {
         id: id.clone(),
         kind,
-        interfaces: Vec::new(),
+        interfaces: SmallVec::new(),
         altnames: Vec::new(),
         health: Health::Unknown,
         offered: true,
@@ -102,12 +106,12 @@ fn describe(inventory: &Inventory, config: &Config, alerted: &BTreeSet<&Target>)
         at_fault: false,
         pci: None,
     };
-    let mut devices = BTreeMap::new();
+    let mut devices = IndexMap::default();
     for pci in inventory.pci.devices() {
         let id = Target::from(pci.address);
         if pci.kind.is_used_by_workloads() || alerted.contains(&id) {
             let device = devices.entry(id.clone()).or_insert(blank(&id, pci.kind));
-            (device.interfaces, device.driver) = (pci.interfaces.clone(), pci.driver.clone());
+            (device.interfaces, device.driver) = (pci.interfaces[..].into(), pci.driver.clone());
             device.pci = Some(pci.clone());
         }
     }
@@ -157,5 +161,6 @@ fn describe(inventory: &Inventory, config: &Config, alerted: &BTreeSet<&Target>)
             devices.entry(id.clone()).or_insert_with(|| blank(id, kind));
         }
     }
+    devices.sort_keys();
     devices.into_values().collect()
 }

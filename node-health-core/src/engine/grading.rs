@@ -1,10 +1,10 @@
 //! Makes an alert of a target's findings: applies the config's switches and overrides, redundancy, silence and history.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{borrow::Cow, cmp::Reverse};
 
 use jiff::Timestamp;
 use node_health_api::{
-    Action, Alert, SensorState, SensorStatus, Severity, Softened, Target,
+    Action, Alert, SensorState, Severity, Softened, Target,
     conditions::{self, OPERATOR_ALERT},
 };
 use smol_str::SmolStr;
@@ -14,9 +14,9 @@ use super::{
     history::{History, NOT_CURED},
 };
 use crate::{
-    model::{AlertKind, Finding, Subject},
+    model::{AlertKind, Finding, SensorStatuses, Subject},
     rules::{AlertName, Entry, Origin},
-    signals::{Config, Inventory, catalog, gpu::GPU_FAULT, link::Links},
+    signals::{Config, Inventory, catalog, link::Links},
 };
 
 /// A rule's own message may name a device or quote the kernel.
@@ -27,7 +27,7 @@ pub struct Grading<'a> {
     pub now: Timestamp,
     pub config: &'a Config,
     pub inventory: &'a Inventory,
-    pub sensors: &'a BTreeMap<SmolStr, SensorStatus>,
+    pub sensors: &'a SensorStatuses,
     pub causes: &'a Causes,
     pub history: &'a History,
     pub silenced: bool,
@@ -70,16 +70,11 @@ impl Grading<'_> {
 
         let severity = set_severity.unwrap_or(finding.severity);
         let severity = softened.map_or(severity, |_| Severity::Warning);
-        let cause = kind.and_then(|kind| self.causes.of(kind, target, self.inventory));
-        // A GPU that is worn out stays so, whatever else befalls it.
-        let cause = cause.filter(|_| name.id != GPU_FAULT.id || finding.action != Action::Repair);
-        let action = cause.map_or(finding.action, |(_, (_, action))| {
-            let is_worn_out = name.id == "DiskFailing" && finding.action == Action::Repair;
-            if is_worn_out { finding.action } else { *action }
-        });
+        let cause = kind.and_then(|kind| self.causes.of(kind, target, finding, self.inventory));
+        let action = cause.map_or(finding.action, |cause| cause.action);
         let action = set_action.unwrap_or(action);
         let since = before.map_or(finding.began.unwrap_or(self.now), |alert| alert.since);
-        let (root, root_target) = cause.map_or((&name.id, target), |(at, (id, _))| (id, at));
+        let (root, root_target) = cause.map_or((&name.id, target), |it| (it.id, it.target));
         let is_incurable = matches!(action, Action::Reset | Action::Reboot)
             && name.origin != Origin::Operator
             && self.history.is_incurable(root, root_target, since);
@@ -92,11 +87,11 @@ impl Grading<'_> {
         let link = is_of_cable
             .then(|| self.inventory.links.cabled(&subject))
             .flatten();
-        let message = match (cause, link) {
-            (Some(_), _) => format!("{}; the cause is {root} on {root_target}", what()),
-            _ if is_incurable => format!("{}; {NOT_CURED}", what()),
-            (_, Some(link)) => link.locate(finding.message.clone()),
-            _ => finding.message.clone(),
+        let message: Cow<'_, str> = match (cause, link) {
+            (Some(_), _) => format!("{}; the cause is {root} on {root_target}", what()).into(),
+            _ if is_incurable => format!("{}; {NOT_CURED}", what()).into(),
+            (_, Some(link)) => link.locate(&finding.message),
+            _ => Cow::Borrowed(&finding.message),
         };
         let critical = severity == Severity::Critical;
         let built_in = || SmolStr::new_static(kind.map_or(OPERATOR_ALERT, |it| it.condition).name);
@@ -121,18 +116,19 @@ impl Grading<'_> {
             action,
             since,
             message: match entry.parts.len() - 1 {
-                0 => message,
-                others => format!("{message} ({others} more on this device)"),
+                0 => SmolStr::new(message),
+                others => format!("{message} ({others} more on this device)").into(),
             },
             condition,
             classifications: classes.map(|(name, _)| SmolStr::new_static(name)).collect(),
             tenant_message: finding
                 .tenant_message
-                .clone()
-                .or(fixed_message.map(Into::into)),
+                .as_ref()
+                .map(SmolStr::new)
+                .or(fixed_message.map(SmolStr::new_static)),
             signature: finding.signature.clone(),
             softened,
-            caused_by: cause.map(|(_, (id, _))| id.clone()),
+            caused_by: cause.map(|it| it.id.clone()),
             neighbor: link.and_then(|link| link.neighbor.clone()),
             from_rule: rule.is_some(),
             reboot_for_reset: action == Action::Reset && self.config.gpu.reboot_for_reset,

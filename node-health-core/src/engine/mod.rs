@@ -28,17 +28,17 @@ use std::{
 
 use jiff::Timestamp;
 use node_health_api::{
-    Alert, Condition, ConditionStatus, Occurrence, SensorState, SensorStatus, Status, Target,
-    conditions,
+    Alert, Condition, ConditionStatus, Occurrence, SensorState, Status, Target, conditions,
 };
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 use smol_str::SmolStr;
 
 use self::{
     causes::Causes, grading::Grading, history::History, node::Clearing, operator::Operator,
 };
 use crate::{
-    model::{AlertKind, BootTime, Moment, Renames, Span, Step, Transition},
+    model::{AlertKind, BootTime, Moment, Renames, SensorStatuses, Span, Step, Transition},
     rules::{AlertTable, Timers},
     signals::{
         Config, Context, Detectors, Fact, Inventory, Observation, catalog,
@@ -69,7 +69,7 @@ pub struct Engine {
     node_ready: Option<bool>,
     node_is_known: bool,
     clearing: Option<Clearing>,
-    sensors: BTreeMap<SmolStr, SensorStatus>,
+    sensors: SensorStatuses,
     /// The sensors that have not yet reported in this run. Until all have, no timer fires and no
     /// condition changes, so that a restart does not make the Node's conditions flap.
     awaited: BTreeSet<SmolStr>,
@@ -216,11 +216,7 @@ impl Engine {
                 self.set_over_bound(&subject.target, None, step);
             } else {
                 let (detectors, cx) = &mut self.context(step);
-                detectors.run(
-                    cx,
-                    |it| it.name == owner,
-                    |it, cx| it.on_timer(&subject, cx),
-                );
+                detectors.on_timer(&owner, &subject, cx);
             }
             self.conclude(step);
         }
@@ -342,7 +338,7 @@ impl Engine {
             alerts: &mut self.alerts,
             timers: &mut self.timers,
             step,
-            changes: Vec::new(),
+            changes: SmallVec::new(),
             renames: Renames::new(),
         };
         self.inventory.links.update(&mut cx, update);

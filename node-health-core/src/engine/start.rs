@@ -68,6 +68,7 @@ impl Engine {
             });
             sensor.lost = 0;
         }
+        self.sensors.sort_keys();
         self.configure(config, step);
         self.update_links(step, |links, cx| links.start(stopped_at, rebooted, cx));
     }

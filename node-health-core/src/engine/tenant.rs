@@ -193,11 +193,11 @@ mod tests {
             severity: *rng.choice(Severity::ALL).unwrap(),
             action: *rng.choice(Action::ALL).unwrap(),
             since: sim.now.wall,
-            message: secret.clone(),
+            message: secret.as_str().into(),
             condition: kind.condition.name.into(),
-            classifications: vec![secret.as_str().into()],
+            classifications: smallvec::smallvec![secret.as_str().into()],
             signature: Some(secret.as_str().into()),
-            tenant_message: rng.bool().then_some(secret),
+            tenant_message: rng.bool().then_some(secret.into()),
             softened: None,
         }
     }

@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use node_health_api::{
     Alert, Condition, ConditionStatus, NodeState, SensorState, SensorStatus, text,
 };
+use smol_str::SmolStr;
 
 use super::blind::Blind;
 use crate::signals::catalog;
@@ -22,12 +23,16 @@ pub fn condition(
     let causes: Vec<_> = alerts.iter().filter(|it| it.makes_true(name)).collect();
     let is_doubtful = |alert: &&Alert| alert.condition == name && alert.is_doubtful();
     let (status, reason, message) = if let Some(first) = causes.first() {
-        (ConditionStatus::True, first.id.as_str(), quote(&causes))
+        (
+            ConditionStatus::True,
+            first.id.as_str(),
+            quote(&causes).into(),
+        )
     } else if let Some((reason, message)) = blind {
         (
             ConditionStatus::Unknown,
             reason,
-            text::clean(&message, MAX_MESSAGE_BYTES),
+            text::clean(&message, MAX_MESSAGE_BYTES).into(),
         )
     } else if let Some(alert) = alerts.iter().find(is_doubtful) {
         (
@@ -39,7 +44,7 @@ pub fn condition(
         (
             ConditionStatus::False,
             "NoCriticalAlert",
-            "no critical alert stands".into(),
+            SmolStr::new_static("no critical alert stands"),
         )
     };
     Condition {

@@ -18,3 +18,6 @@ pub use self::{
 
 /// With a hash that is quick on short keys, and still seeded at random.
 pub(crate) type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
+
+/// The same, in the order of insertion.
+pub(crate) type IndexMap<K, V> = indexmap::IndexMap<K, V, foldhash::fast::RandomState>;

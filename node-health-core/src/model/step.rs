@@ -4,6 +4,7 @@ use std::{any::Any, fmt, sync::Arc};
 
 use jiff::Timestamp;
 use node_health_api::{Alert, Target};
+use smallvec::SmallVec;
 
 use super::{Renames, Reply, Sensor};
 
@@ -16,7 +17,7 @@ pub struct Step {
     pub transitions: Vec<Transition>,
     pub requests: Vec<Arc<dyn Request>>,
     /// The targets for which this observation is evidence.
-    pub evidence_for: Vec<Target>,
+    pub evidence_for: SmallVec<[Target; 1]>,
     /// Kernel events for the metrics: each kind, its target, and how many.
     pub counts: Vec<(&'static str, Target, u64)>,
     /// The links that are known by another subject from now on.

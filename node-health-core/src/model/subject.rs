@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 /// A target, or one part of it, such as a port. Faults of several parts show as one alert.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Subject {
     pub target: Target,
     #[serde(default, skip_serializing_if = "str::is_empty")]
@@ -20,11 +20,21 @@ pub struct Subject {
 
 /// Skips the part if it is empty, as it mostly is. Each link event hashes its subject many times.
 impl Hash for Subject {
+    #[inline]
     fn hash<H: Hasher>(&self, state: &mut H) {
         state.write(self.target.as_bytes());
         if !self.part.is_empty() {
             state.write(self.part.as_bytes());
         }
+    }
+}
+
+/// It skips an empty part too.
+impl PartialEq for Subject {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        *self.target == *other.target
+            && (self.part.is_empty() && other.part.is_empty() || self.part == other.part)
     }
 }
 

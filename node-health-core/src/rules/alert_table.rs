@@ -1,18 +1,22 @@
 //! Holds the findings, and the alert that users see for each id and target.
 
-use std::{collections::BTreeMap, mem};
+use std::{
+    collections::BTreeMap,
+    hash::{Hash, Hasher},
+    mem,
+};
 
-use foldhash::fast::RandomState;
-use indexmap::IndexMap;
 use jiff::Timestamp;
 use node_health_api::{Alert, AlertId, Target, conditions::REBOOT_RECOMMENDED};
 use serde::{Deserialize, Deserializer, Serialize};
 use smol_str::SmolStr;
 
-use crate::model::{AlertKind, Finding, HashMap, Renames, Step, Subject, Transition, pairs};
+use crate::model::{
+    AlertKind, Finding, HashMap, IndexMap, Renames, Step, Subject, Transition, pairs,
+};
 
 /// An alert's id and who raises it, so that a new built-in alert can have an id that a site uses.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct AlertName {
     pub id: AlertId,
@@ -20,12 +24,19 @@ pub struct AlertName {
     pub origin: Origin,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Origin {
     #[default]
     BuiltIn,
     Rule,
     Operator,
+}
+
+/// A name is only hashed beside a target, which has few alerts. The id's length tells most apart.
+impl Hash for AlertName {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_usize(self.id.len());
+    }
 }
 
 impl AlertName {
@@ -73,7 +84,7 @@ fn read_entries<'de, D: Deserializer<'de>>(from: D) -> Result<HashMap<Key, Entry
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Entry {
     /// The findings by [`Subject::part`], sorted. There is mostly one, so a tree would waste memory.
-    pub parts: IndexMap<SmolStr, Finding, RandomState>,
+    pub parts: IndexMap<SmolStr, Finding>,
     /// `None` while config hides it.
     pub alert: Option<Alert>,
     /// When its fault last happened again.

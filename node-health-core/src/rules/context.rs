@@ -2,11 +2,12 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use node_health_api::{Alert, SensorStatus, Severity, Target};
-use smol_str::SmolStr;
+use node_health_api::{Alert, Severity, Target};
 
 use super::{AlertName, AlertTable, Timers};
-use crate::model::{AlertKind, BootTime, Finding, Moment, Request, Sensor, Span, Step, Subject};
+use crate::model::{
+    AlertKind, BootTime, Finding, Moment, Request, Sensor, SensorStatuses, Span, Step, Subject,
+};
 
 /// How often a timer that waits for a failed sensor checks it again.
 const SENSOR_RECHECK: Span = Span::secs(5);
@@ -19,7 +20,7 @@ pub struct Context<'a, Config, Inventory> {
     pub inventory: &'a Inventory,
     /// Whether the Node is Ready; `None` if that is not known.
     pub node_ready: Option<bool>,
-    pub(crate) sensors: &'a BTreeMap<SmolStr, SensorStatus>,
+    pub(crate) sensors: &'a SensorStatuses,
     pub(crate) alerts: &'a mut AlertTable,
     pub(crate) timers: &'a mut Timers,
     pub(crate) step: &'a mut Step,

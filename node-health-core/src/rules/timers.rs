@@ -3,7 +3,10 @@
 //! A flapping link moves or cancels its timers at each event, and a move in the queue is slow. So a
 //! timer that is postponed or cancelled keeps its place, and is rescheduled once it is first.
 
-use std::collections::{BTreeMap, BTreeSet, hash_map::Entry};
+use std::{
+    collections::{BTreeMap, BTreeSet, hash_map::Entry},
+    hash::{Hash, Hasher},
+};
 
 use serde::{Deserialize, Serialize, Serializer};
 use smol_str::SmolStr;
@@ -18,7 +21,19 @@ type Timer = (BootTime, Subject, SmolStr);
 pub struct Timers {
     /// One entry for each slot. The first is always at its slot's `due` time.
     queue: BTreeSet<Timer>,
-    slots: HashMap<(Subject, SmolStr), Slot>,
+    slots: HashMap<Key, Slot>,
+}
+
+/// The subject and the owner.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Key(Subject, SmolStr);
+
+/// A subject has few timers, and the length of the owner's name tells most apart.
+impl Hash for Key {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.hash(state);
+        state.write_usize(self.1.len());
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -31,7 +46,7 @@ struct Slot {
 impl Timers {
     /// Replaces the deadline; `None` cancels it.
     pub fn set(&mut self, owner: &'static str, subject: &Subject, due: Option<BootTime>) {
-        let key = (subject.clone(), SmolStr::new_static(owner));
+        let key = Key(subject.clone(), SmolStr::new_static(owner));
         let Some(slot) = self.slots.get_mut(&key) else {
             return self.extend(due.map(|due| (due, key.0, key.1)));
         };
@@ -48,7 +63,7 @@ impl Timers {
     pub fn rename(&mut self, owner: &'static str, renames: &Renames) {
         let mut moved = BTreeMap::new();
         for subject in renames.keys().chain(renames.values()) {
-            let slot = self.slots.get(&(subject.clone(), owner.into()));
+            let slot = self.slots.get(&Key(subject.clone(), owner.into()));
             moved.extend(slot.and_then(|slot| Some((subject.clone(), slot.due?))));
             self.set(owner, subject, None);
         }
@@ -65,7 +80,7 @@ impl Timers {
     pub fn pop_due(&mut self, now: BootTime) -> Option<Timer> {
         self.next().filter(|next| *next <= now)?;
         let timer = self.queue.pop_first()?;
-        self.slots.remove(&(timer.1.clone(), timer.2.clone()));
+        self.slots.remove(&Key(timer.1.clone(), timer.2.clone()));
         self.reschedule_first();
         Some(timer)
     }
@@ -81,7 +96,8 @@ impl Timers {
 
     /// Moves an entry of the queue to its slot's `due` time. False if it was there already.
     fn reschedule(&mut self, timer: Timer) -> bool {
-        let Entry::Occupied(mut slot) = self.slots.entry((timer.1.clone(), timer.2.clone())) else {
+        let Entry::Occupied(mut slot) = self.slots.entry(Key(timer.1.clone(), timer.2.clone()))
+        else {
             return false;
         };
         let due = slot.get().due;
@@ -103,7 +119,7 @@ impl Timers {
         for timer in new {
             let (queued, due) = (timer.0, Some(timer.0));
             self.slots
-                .insert((timer.1.clone(), timer.2.clone()), Slot { queued, due });
+                .insert(Key(timer.1.clone(), timer.2.clone()), Slot { queued, due });
             self.queue.insert(timer);
         }
     }
@@ -120,7 +136,7 @@ impl From<BTreeSet<Timer>> for Timers {
 impl Serialize for Timers {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let slots = self.slots.iter();
-        let set = slots.filter_map(|((subject, owner), slot)| Some((slot.due?, subject, owner)));
+        let set = slots.filter_map(|(Key(subject, owner), slot)| Some((slot.due?, subject, owner)));
         set.collect::<BTreeSet<_>>().serialize(serializer)
     }
 }

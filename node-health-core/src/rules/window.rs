@@ -31,14 +31,15 @@ impl Window {
     }
 
     pub fn expire(&mut self, now: BootTime, span: Span) {
-        let is_old = |(at, _): &mut (BootTime, u64)| now.since(*at) >= span;
-        while self.0.pop_front_if(is_old).is_some() {}
+        let is_recent = recent(now, span);
+        while self.0.pop_front_if(|(at, _)| !is_recent(*at)).is_some() {}
     }
 
     /// The events of the last `span`.
     pub fn sum(&self, now: BootTime, span: Span) -> u64 {
-        let recent = self.0.iter().filter(|(at, _)| now.since(*at) < span);
-        recent.fold(0, |sum, (_, count)| sum.saturating_add(*count))
+        let is_recent = recent(now, span);
+        let reports = self.0.iter().filter(|(at, _)| is_recent(*at));
+        reports.fold(0, |sum, (_, count)| sum.saturating_add(*count))
     }
 
     /// The same, if it is above zero and still short of `threshold`.
@@ -54,6 +55,13 @@ impl Window {
     pub fn last_time(&self) -> Option<BootTime> {
         self.0.back().map(|(at, _)| *at)
     }
+}
+
+/// Tells whether a time is less than `span` before `now`. It compares plain nanoseconds, because
+/// making a [`Span`] of each report's age would take a division.
+fn recent(now: BootTime, span: Span) -> impl Fn(BootTime) -> bool {
+    let span = (BootTime(0) + span).0;
+    move |at| now.0.saturating_sub(at.0) < span
 }
 
 /// Serialises a window of single events as a list of their times.

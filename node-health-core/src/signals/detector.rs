@@ -144,6 +144,14 @@ impl Detectors {
         }
     }
 
+    /// Tells the detector of this name, if this release has one, that its timer has expired.
+    pub fn on_timer(&mut self, name: &str, subject: &Subject, cx: &mut Context<'_>) {
+        if let Some((registration, detector)) = self.0.iter_mut().find(|one| one.0.name == name) {
+            cx.detector = registration.name;
+            detector.on_timer(subject, cx);
+        }
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &dyn Detector> {
         self.0.iter().map(|(_, detector)| detector.as_ref())
     }

@@ -3,7 +3,7 @@
 mod counters;
 mod gauges;
 
-use std::{fmt, sync::Arc};
+use std::{array, fmt, sync::Arc};
 
 use axum::{Router, extract::State, response::IntoResponse, routing::get};
 use http::{StatusCode, header::CONTENT_TYPE};
@@ -21,6 +21,8 @@ use crate::{
 
 /// The most series of one metric. It fits every PCI function of a large node, VFs included.
 const MAX_SERIES: usize = 1024;
+
+const USUAL_PAGE_BYTES: usize = 32 * 1024;
 
 /// `GET /metrics`.
 pub fn router(hub: &Handle) -> Router {
@@ -45,7 +47,7 @@ pub fn respond(collector: impl Collector) -> Result<impl IntoResponse, StatusCod
 fn render(collector: impl Collector) -> Result<String, fmt::Error> {
     let mut registry = Registry::with_prefix("node_health");
     registry.register_collector(Box::new(collector));
-    let mut page = String::new();
+    let mut page = String::with_capacity(USUAL_PAGE_BYTES);
     prometheus_text::encode(&mut page, &registry)?;
     Ok(page)
 }
@@ -77,7 +79,7 @@ impl Page<'_> {
     ) -> fmt::Result {
         let mut family = self.0.encode_descriptor(name, help, None, M::TYPE)?;
         for (values, metric) in series.into_iter().take(MAX_SERIES) {
-            let labels: Vec<_> = labels.into_iter().zip(values).collect();
+            let labels: [_; N] = array::from_fn(|at| (labels[at], values[at]));
             metric.encode(family.encode_family(&labels)?)?;
         }
         Ok(())

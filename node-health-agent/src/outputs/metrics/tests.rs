@@ -35,7 +35,7 @@ fn nic(id: &str, health: Health) -> Device {
         altnames: Vec::new(),
         id: id.into(),
         kind: DeviceKind::Nic,
-        interfaces: Vec::new(),
+        interfaces: Default::default(),
         health,
         offered: true,
         driver: None,
@@ -119,7 +119,7 @@ fn pcie_errors_add_up_from_zero_but_a_failed_sensor_claims_no_zero() {
                 over_bound: None,
                 name: pcie::SENSOR.name.into(),
                 state,
-                detail: String::new(),
+                detail: "".into(),
                 lost: 0,
             }],
             ..Engine::default().status()

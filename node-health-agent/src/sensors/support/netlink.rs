@@ -10,8 +10,8 @@ use netlink_packet_core::{
     NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NlasIterator,
 };
 use rustix::net::{
-    AddressFamily, Protocol, SendFlags, SocketFlags, SocketType, bind, netlink::SocketAddrNetlink,
-    send, socket_with, sockopt,
+    AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType, bind,
+    netlink::SocketAddrNetlink, recv, send, socket_with, sockopt,
 };
 use tokio::io::{Interest, unix::AsyncFd};
 
@@ -167,6 +167,9 @@ impl Listener {
 
     /// A datagram that is waiting, even if the runtime has not yet been told of it.
     pub fn waiting(&self) -> Option<Datagram> {
+        // Mostly none is, and a verdict waits for this, so look before making a buffer.
+        let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT;
+        recv(self.0.get_ref(), &mut [0u8; 0], flags).ok()?;
         self.0.get_ref().receive(libc::MSG_DONTWAIT).ok()
     }
 }

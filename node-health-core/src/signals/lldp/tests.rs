@@ -25,7 +25,7 @@ fn switch(sim: &Sim) -> Option<String> {
 }
 
 fn message(sim: &Sim) -> String {
-    sim.alert("LinkDown").unwrap().message
+    sim.alert("LinkDown").unwrap().message.into()
 }
 
 #[test]

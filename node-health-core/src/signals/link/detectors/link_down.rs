@@ -119,7 +119,7 @@ fn message(subject: &Subject, cx: &Context<'_>) -> String {
     let (links, target) = (&cx.inventory.links, &subject.target);
     if let Some(link) = links.get(subject) {
         return match link.is_admin_up() {
-            true => [&link.title(), " has no carrier; ", CHECK].concat(),
+            true => link.title() + " has no carrier; " + CHECK,
             false => link.title() + " is set down; bring it up with `ip link set`",
         };
     }

@@ -1,6 +1,6 @@
 //! `LinkFlapping`: a link keeps losing carrier.
 
-use std::mem;
+use std::{fmt::Write, mem};
 
 use crate::{
     model::{HashMap, pairs},
@@ -101,9 +101,11 @@ impl Detector for LinkFlapping {
         let (over, count) = capped.map_or(("", count), |_| ("over ", cap));
         let severity = cx.latch(LINK_FLAPPING, subject, critical);
         let link = cx.inventory.links.get(subject);
-        let title = link.map_or_else(|| subject.target.to_string(), |link| link.title());
-        let message = format!(
-            "{title} lost carrier {over}{count} times in {window}; reseat or replace the cable and the transceiver"
+        let mut message = link.map_or_else(|| subject.target.to_string(), |link| link.title());
+        // Writing to a string cannot fail.
+        let _ = write!(
+            message,
+            " lost carrier {over}{count} times in {window}; reseat or replace the cable and the transceiver"
         );
         let finding = Finding::new(severity, Action::Repair, message);
         cx.raise(LINK_FLAPPING, subject, finding);

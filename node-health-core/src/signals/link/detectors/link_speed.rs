@@ -26,9 +26,7 @@ impl LinkSpeed {
     fn judge(subject: &Subject, cx: &mut Context<'_>) {
         let (links, entries) = (&cx.inventory.links, cx.config.links.expected.iter());
         let entries = entries.filter(|entry| entry.speed.is_some());
-        // Most nodes expect no speed, and this runs at each carrier change.
-        let link = entries.clone().next().and_then(|_| links.get(subject));
-        let link = link.filter(|link| !link.phase.ends_alerts());
+        let link = links.get(subject).filter(|link| !link.phase.ends_alerts());
         let wanted =
             link.and_then(|link| entries.filter(|e| e.covers(link)).map(|e| e.speed).max()?);
         match (link, wanted, link.and_then(|link| link.speed)) {
@@ -52,8 +50,18 @@ impl Detector for LinkSpeed {
         &[LINK_SPEED_DEGRADED]
     }
 
+    fn on_fact(&mut self, fact: &Fact, cx: &mut Context<'_>) {
+        let is_new_config = matches!(fact, Fact::Started { .. } | Fact::Config(_));
+        if is_new_config && !cx.config.links.expects_speeds() {
+            cx.set_findings(LINK_SPEED_DEGRADED, Vec::new());
+        }
+    }
+
     fn on_link(&mut self, change: &LinkChange, cx: &mut Context<'_>) {
-        Self::judge(&change.subject, cx);
+        // Most nodes expect no speed, and this runs at each carrier change.
+        if cx.config.links.expects_speeds() {
+            Self::judge(&change.subject, cx);
+        }
     }
 
     fn on_operator_clear(&mut self, _: &str, subject: &Subject, cx: &mut Context<'_>) {

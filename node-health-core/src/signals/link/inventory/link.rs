@@ -27,6 +27,9 @@ const LOSS_FOLLOWS: Span = Span::secs(5);
 /// Netlink tells of a carrier change up to a second late.
 const NETLINK_LAG: Span = Span::secs(2);
 
+/// Enough for most messages about a link.
+const MESSAGE_BYTES: usize = 128;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Link {
@@ -147,13 +150,17 @@ impl Link {
                 && !config.excludes_link(name, identity)
     }
 
-    /// Such as `eth2 (0000:84:00.0, mlx5_core)`.
+    /// Such as `eth2 (0000:84:00.0, mlx5_core)`. It has room for the rest of a message.
     pub fn title(&self) -> String {
-        match (self.identity.pci.map(Target::from), &self.identity.driver) {
-            (Some(pci), Some(driver)) => [&self.name, " (", &pci, ", ", driver, ")"].concat(),
-            (Some(pci), None) => [&self.name, " (", &pci, ")"].concat(),
-            (None, _) => self.name.to_string(),
+        let mut title = String::with_capacity(MESSAGE_BYTES) + &self.name;
+        if let Some(pci) = self.identity.pci {
+            title = title + " (" + &Target::from(pci);
+            if let Some(driver) = &self.identity.driver {
+                title = title + ", " + driver;
+            }
+            title.push(')');
         }
+        title
     }
 
     /// The link is at a new address. The kernel's count of losses there is only a baseline.

@@ -29,10 +29,9 @@ use std::{
     sync::Arc,
 };
 
-use foldhash::fast::RandomState;
-use indexmap::IndexMap;
 use node_health_api::{Phase, Target};
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 use smol_str::SmolStr;
 
 pub use self::{link::Link, states::Presence};
@@ -41,7 +40,7 @@ use super::{
     LinkState, NicInPod, detectors::link_down::GRACE,
 };
 use crate::{
-    model::{BootTime, HashMap, LinkPattern, Renames, Span, Step, Subject, pairs},
+    model::{BootTime, HashMap, IndexMap, LinkPattern, Renames, Span, Step, Subject, pairs},
     rules::{AlertTable, Timers},
     signals::{Config, topology::PciDevices},
 };
@@ -73,7 +72,7 @@ pub(crate) struct LinkContext<'a> {
     pub timers: &'a mut Timers,
     pub step: &'a mut Step,
     /// For the detectors, once the update is over.
-    pub changes: Vec<LinkChange>,
+    pub changes: SmallVec<[LinkChange; 1]>,
     /// The detectors get these before the changes.
     pub renames: Renames,
 }
@@ -95,7 +94,7 @@ enum SurveyState {
 pub struct Links {
     /// Sorted. Each event looks its link up several times, which would be slow in a tree.
     #[serde(with = "pairs")]
-    links: IndexMap<Subject, Link, RandomState>,
+    links: IndexMap<Subject, Link>,
     #[serde(with = "pairs")]
     subjects: HashMap<LinkAddress, Subject>,
     /// The phases of groups and counts.
@@ -327,7 +326,7 @@ impl Links {
         cx: &mut LinkContext<'_>,
     ) -> u32 {
         let grace = cx.config.span(GRACE);
-        let Some(link) = self.links.get(subject) else {
+        let Some((index, _, link)) = self.links.get_full(subject) else {
             return 0;
         };
         cx.step.worth_saving = true;
@@ -338,7 +337,7 @@ impl Links {
         if master_changed || link.is_routine_work(state) {
             self.excuse_bond(subject, cx);
         }
-        self.links[subject].update(state, cx.now, grace)
+        self.links[index].update(state, cx.now, grace)
     }
 
     /// Routine work on a bond's last live member takes the bond's carrier too.

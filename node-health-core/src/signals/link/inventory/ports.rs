@@ -1,6 +1,6 @@
 //! What is known of a link's cable: the switch port at its other end, and why it has no carrier.
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use node_health_api::{Neighbor, Phase};
 
@@ -143,11 +143,11 @@ impl Link {
     }
 
     /// Puts the switch port and the driver's reason before the advice that ends `message`.
-    pub fn locate(&self, message: String) -> String {
+    pub fn locate<'a>(&self, message: &'a str) -> Cow<'a, str> {
         let is_up = self.phase == Phase::Up;
         let reason = self.reason.as_ref().filter(|_| !is_up);
         if self.neighbor.is_none() && reason.is_none() {
-            return message;
+            return message.into();
         }
         let tense = if is_up { "is" } else { "was" };
         let place = self
@@ -163,5 +163,6 @@ impl Link {
             advice,
         ]
         .concat()
+        .into()
     }
 }

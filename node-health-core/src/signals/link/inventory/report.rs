@@ -55,7 +55,9 @@ impl Links {
         losses: u32,
         cx: &mut LinkContext<'_>,
     ) {
-        let (Some(link), config) = (self.links.get(subject), &cx.config.links) else {
+        let config = &cx.config.links;
+        let has_sets = !config.redundant.is_empty() || config.counts().next().is_some();
+        let Some(link) = has_sets.then(|| self.links.get(subject)).flatten() else {
             return;
         };
         let mut sets = Vec::new();

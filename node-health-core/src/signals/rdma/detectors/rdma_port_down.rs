@@ -264,7 +264,7 @@ impl Detector for RdmaPortDown {
     }
 
     fn on_link(&mut self, change: &LinkChange, cx: &mut Context<'_>) {
-        if change.phase == change.before {
+        if change.phase == change.before || self.down.is_empty() && self.unused.is_empty() {
             return;
         }
         let name = cx.inventory.links.get(&change.subject).map(|it| &it.name);
