@@ -27,9 +27,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use node_health_api::{
-    Alert, Condition, ConditionStatus, Occurrence, SensorState, Status, Target, conditions,
-};
+use node_health_api::{Alert, Condition, ConditionStatus, Occurrence, SensorState, Status, Target};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use smol_str::SmolStr;
@@ -38,7 +36,7 @@ use self::{
     causes::Causes, grading::Grading, history::History, node::Clearing, operator::Operator,
 };
 use crate::{
-    model::{AlertKind, BootTime, Moment, Renames, SensorStatuses, Span, Step, Transition},
+    model::{BootTime, Moment, Renames, SensorStatuses, Span, Step, Transition},
     rules::{AlertTable, Timers},
     signals::{
         Config, Context, Detectors, Fact, Inventory, Observation, catalog,
@@ -346,7 +344,7 @@ impl Engine {
         self.rename(renames, step);
         let (detectors, cx) = &mut self.context(step);
         for change in &changes {
-            detectors.run(cx, |_| true, |detector, cx| detector.on_link(change, cx));
+            detectors.run_network(cx, |detector, cx| detector.on_link(change, cx));
         }
     }
 
@@ -356,16 +354,11 @@ impl Engine {
             return;
         }
         let (detectors, cx) = &mut self.context(step);
-        let is_network = |kind: &&AlertKind| kind.condition == conditions::NETWORK_LINK_PROBLEM;
-        detectors.run(
-            cx,
-            |it| (it.kinds)().iter().any(is_network),
-            |it, cx| {
-                cx.timers.rename(cx.detector, &renames);
-                it.on_rename(&renames);
-            },
-        );
-        for kind in catalog::kinds().filter(is_network) {
+        detectors.run_network(cx, |it, cx| {
+            cx.timers.rename(cx.detector, &renames);
+            it.on_rename(&renames);
+        });
+        for kind in catalog::kinds().filter(|kind| kind.is_of_network()) {
             self.alerts.rename(&kind.into(), &renames);
         }
         (step.renames, step.changed) = (renames, true);

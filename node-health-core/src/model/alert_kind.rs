@@ -3,7 +3,7 @@
 use std::fmt;
 
 use jiff::Timestamp;
-use node_health_api::{Action, ConditionType, Severity, text};
+use node_health_api::{Action, ConditionType, Severity, conditions::NETWORK_LINK_PROBLEM, text};
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
@@ -30,6 +30,12 @@ pub struct AlertKind {
     pub survives_reboot: bool,
     /// Whether the other members of a bond or group take over from a link with this fault.
     pub covered_by_redundancy: bool,
+}
+
+impl AlertKind {
+    pub fn is_of_network(&self) -> bool {
+        self.condition == NETWORK_LINK_PROBLEM
+    }
 }
 
 /// A figure that config may override, as `detectors.<alert>.<name>`.

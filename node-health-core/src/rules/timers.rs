@@ -86,11 +86,8 @@ impl Timers {
     }
 
     fn reschedule_first(&mut self) {
-        while self
-            .queue
-            .first()
-            .cloned()
-            .is_some_and(|first| self.reschedule(first))
+        while let Some(first) = self.queue.first()
+            && self.reschedule(first.clone())
         {}
     }
 

@@ -38,7 +38,8 @@ pub trait Detector: Stored + Debug + Send + Sync {
     fn on_fact(&mut self, fact: &Fact, cx: &mut Context<'_>) {}
 
     /// Called for a watched link after each of its events and each survey, even if nothing changed,
-    /// and when it is no longer watched. Also called for groups and counts of links.
+    /// and when it is no longer watched. Also called for groups and counts of links. Only a detector
+    /// with an alert of `NetworkLinkProblem` gets this call and the next.
     fn on_link(&mut self, change: &LinkChange, cx: &mut Context<'_>) {}
 
     /// Called when links get new subjects. The engine has moved their findings and timers already.
@@ -128,7 +129,11 @@ pub(super) use detectors;
 
 /// Every detector, with its state.
 #[derive(Clone, Debug)]
-pub struct Detectors(Vec<(&'static Registration, Box<dyn Detector>)>);
+pub struct Detectors {
+    all: Vec<(&'static Registration, Box<dyn Detector>)>,
+    /// The places of those that have an alert of `NetworkLinkProblem`.
+    of_network: Vec<usize>,
+}
 
 impl Detectors {
     /// Calls `hook` on each detector that is `chosen`.
@@ -138,7 +143,20 @@ impl Detectors {
         chosen: impl Fn(&Registration) -> bool,
         hook: impl Fn(&mut dyn Detector, &mut Context<'_>),
     ) {
-        for (registration, detector) in self.0.iter_mut().filter(|one| chosen(one.0)) {
+        for (registration, detector) in self.all.iter_mut().filter(|one| chosen(one.0)) {
+            cx.detector = registration.name;
+            hook(detector.as_mut(), cx);
+        }
+    }
+
+    /// The same for those that have an alert of `NetworkLinkProblem`.
+    pub fn run_network(
+        &mut self,
+        cx: &mut Context<'_>,
+        hook: impl Fn(&mut dyn Detector, &mut Context<'_>),
+    ) {
+        for &place in &self.of_network {
+            let (registration, detector) = &mut self.all[place];
             cx.detector = registration.name;
             hook(detector.as_mut(), cx);
         }
@@ -146,27 +164,34 @@ impl Detectors {
 
     /// Tells the detector of this name, if this release has one, that its timer has expired.
     pub fn on_timer(&mut self, name: &str, subject: &Subject, cx: &mut Context<'_>) {
-        if let Some((registration, detector)) = self.0.iter_mut().find(|one| one.0.name == name) {
+        if let Some((registration, detector)) = self.all.iter_mut().find(|one| one.0.name == name) {
             cx.detector = registration.name;
             detector.on_timer(subject, cx);
         }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &dyn Detector> {
-        self.0.iter().map(|(_, detector)| detector.as_ref())
+        self.all.iter().map(|(_, detector)| detector.as_ref())
     }
 }
 
 impl Default for Detectors {
     fn default() -> Self {
-        Self(catalog::detectors().map(|one| (one, (one.new)())).collect())
+        let all: Vec<_> = catalog::detectors().map(|one| (one, (one.new)())).collect();
+        let is_of_network = |place: &usize| {
+            (all[*place].0.kinds)()
+                .iter()
+                .any(|kind| kind.is_of_network())
+        };
+        let of_network = (0..all.len()).filter(is_of_network).collect();
+        Self { all, of_network }
     }
 }
 
 impl Serialize for Detectors {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
         let mut states = Vec::new();
-        for (one, detector) in &self.0 {
+        for (one, detector) in &self.all {
             let named = |error| ser::Error::custom(format!("detector {}: {error}", one.name));
             states.push((one.key(), detector.to_json().map_err(named)?));
         }
@@ -177,15 +202,15 @@ impl Serialize for Detectors {
 /// A detector that the file lacks starts empty, and one that this release lacks is ignored.
 impl<'de> Deserialize<'de> for Detectors {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        let (mut states, mut all) = (
+        let (mut states, mut detectors) = (
             BTreeMap::<String, Value>::deserialize(from)?,
             Self::default(),
         );
-        for (registration, detector) in &mut all.0 {
+        for (registration, detector) in &mut detectors.all {
             if let Some(state) = states.remove(&registration.key()) {
                 *detector = (registration.load)(state).map_err(de::Error::custom)?;
             }
         }
-        Ok(all)
+        Ok(detectors)
     }
 }

@@ -1,6 +1,8 @@
 //! `LinkFlapping`: a link keeps losing carrier.
 
-use std::{fmt::Write, mem};
+use std::mem;
+
+use smol_str::ToSmolStr;
 
 use crate::{
     model::{HashMap, pairs},
@@ -44,6 +46,9 @@ pub struct LinkFlapping {
     /// Only links with a loss in the window.
     #[serde(with = "pairs")]
     links: HashMap<Subject, History>,
+    /// The window, and the end of the message that names it. Each loss makes the message again.
+    #[serde(skip)]
+    ending: (Span, String),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -101,12 +106,12 @@ impl Detector for LinkFlapping {
         let (over, count) = capped.map_or(("", count), |_| ("over ", cap));
         let severity = cx.latch(LINK_FLAPPING, subject, critical);
         let link = cx.inventory.links.get(subject);
-        let mut message = link.map_or_else(|| subject.target.to_string(), |link| link.title());
-        // Writing to a string cannot fail.
-        let _ = write!(
-            message,
-            " lost carrier {over}{count} times in {window}; reseat or replace the cable and the transceiver"
-        );
+        let title = link.map_or_else(|| subject.target.to_string(), |link| link.title());
+        if self.ending.0 != window {
+            let advice = "reseat or replace the cable and the transceiver";
+            self.ending = (window, format!(" times in {window}; {advice}"));
+        }
+        let message = title + " lost carrier " + over + &count.to_smolstr() + &self.ending.1;
         let finding = Finding::new(severity, Action::Repair, message);
         cx.raise(LINK_FLAPPING, subject, finding);
     }
