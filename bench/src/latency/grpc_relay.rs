@@ -1,5 +1,5 @@
 //! A second baseline: the bare relay, but it sends the agent's own messages over gRPC. It judges
-//! nothing, so it shows what the public protocol alone costs.
+//! and encodes nothing, so it shows what the public protocol alone costs.
 
 use std::{
     fs, io,
@@ -15,13 +15,12 @@ use futures_util::{
     stream::{self, BoxStream},
 };
 use node_health_agent::{agent::runtime, sensors::support::netlink};
-use node_health_api::proto::v1::{
-    GetRequest, Status, WatchRequest,
-    health_client::HealthClient,
-    health_server::{Health, HealthServer},
+use node_health_api::proto::{
+    encoded::health_server::{Health, HealthServer},
+    v1::{GetRequest, Status, WatchRequest, health_client::HealthClient},
 };
 use node_health_tests::{Agent, Lab, wait};
-use prost::Message;
+use prost::{Message, bytes::Bytes};
 use rustix::{
     io::Errno,
     net::{RecvFlags, recv},
@@ -101,9 +100,9 @@ pub fn serve(index: u32, socket: &Path) -> Result<()> {
 
 #[tonic::async_trait]
 impl Health for Relay {
-    type WatchStream = BoxStream<'static, tonic::Result<Status>>;
+    type WatchStream = BoxStream<'static, tonic::Result<Bytes>>;
 
-    async fn get(&self, _: Request<GetRequest>) -> tonic::Result<Response<Status>> {
+    async fn get(&self, _: Request<GetRequest>) -> tonic::Result<Response<Bytes>> {
         Err(tonic::Status::unimplemented("only Watch is timed"))
     }
 
@@ -115,10 +114,7 @@ impl Health for Relay {
                 Interest::READABLE,
             )
         };
-        let read = |carrier| {
-            let bytes = fs::read(message_file(&self.socket, carrier))?;
-            Status::decode(&bytes[..]).map_err(io::Error::other)
-        };
+        let read = |carrier| fs::read(message_file(&self.socket, carrier)).map(Bytes::from);
         let (index, messages) = (self.index, [read(false)?, read(true)?]);
         let start = (socket.map_err(io::Error::from)?, vec![0; 32 * 1024], true);
         let changes = stream::unfold(start, move |(socket, mut buffer, last)| async move {
