@@ -18,7 +18,7 @@ use smol_str::SmolStr;
 
 use crate::hub::Snapshot;
 
-/// How many items may leave a list at one place before the rest of it is encoded anew.
+/// After this many items in a row have changed or left a list, the rest of it is encoded anew.
 const LOOK_AHEAD: usize = 8;
 
 /// Room for what a fault adds to the last message.

@@ -29,7 +29,7 @@ impl Hash for Subject {
     }
 }
 
-/// It skips an empty part too.
+/// Skips the parts if both are empty, which saves a call at each lookup.
 impl PartialEq for Subject {
     #[inline]
     fn eq(&self, other: &Self) -> bool {

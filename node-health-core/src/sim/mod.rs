@@ -45,7 +45,8 @@ pub struct Sim {
     pub transitions: Vec<Transition>,
     pub requests: Vec<Arc<dyn Request>>,
     pub machine_id: &'static str,
-    config: Arc<Config>,
+    /// For the next start. [`Sim::configure`] also tells the running engine.
+    pub config: Arc<Config>,
     boots: u32,
     next_index: u32,
 }

@@ -97,7 +97,7 @@ struct Scan {
     args: u64,
     /// Holds other variables too, so it is never sent.
     line: [u64; LINE / 8],
-    /// The same for a short environment.
+    /// A copy of a short environment, which is never sent either.
     whole: [[u64; BLOCK_WORDS]; SHORT_BYTES / 8 / BLOCK_WORDS],
     record: StartRecord,
 }

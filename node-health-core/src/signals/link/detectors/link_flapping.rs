@@ -48,7 +48,7 @@ pub struct LinkFlapping {
     links: HashMap<Subject, History>,
     /// The window, and the end of the message that names it. Each loss makes the message again.
     #[serde(skip)]
-    ending: (Span, String),
+    ending: Option<(Span, String)>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -107,11 +107,12 @@ impl Detector for LinkFlapping {
         let severity = cx.latch(LINK_FLAPPING, subject, critical);
         let link = cx.inventory.links.get(subject);
         let title = link.map_or_else(|| subject.target.to_string(), |link| link.title());
-        if self.ending.0 != window {
+        self.ending.take_if(|(named, _)| *named != window);
+        let (_, ending) = self.ending.get_or_insert_with(|| {
             let advice = "reseat or replace the cable and the transceiver";
-            self.ending = (window, format!(" times in {window}; {advice}"));
-        }
-        let message = title + " lost carrier " + over + &count.to_smolstr() + &self.ending.1;
+            (window, format!(" times in {window}; {advice}"))
+        });
+        let message = title + " lost carrier " + over + &count.to_smolstr() + ending;
         let finding = Finding::new(severity, Action::Repair, message);
         cx.raise(LINK_FLAPPING, subject, finding);
     }

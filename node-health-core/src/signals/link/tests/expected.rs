@@ -88,3 +88,20 @@ fn a_slow_link_warns_until_its_speed_is_seen_restored() {
     sim.change("eth0", |link| link.carrier_losses += 1);
     assert_eq!(sim.alerts(), NONE);
 }
+
+#[test]
+fn a_slow_link_stops_warning_once_config_expects_no_speed() {
+    for is_running in [true, false] {
+        let mut sim = node(json!({"links": {"expected": [{"name": "eth0", "speed": "400G"}]}}));
+        sim.link("eth0").speed = Some(Speed(200_000));
+        sim.survey();
+        sim.assert_one("warning", "LinkSpeedDegraded", "0000:84:00.0");
+        if is_running {
+            sim.configure(json!({}));
+        } else {
+            sim.config = Default::default();
+            sim.restart();
+        }
+        sim.assert_none();
+    }
+}

@@ -249,3 +249,20 @@ fn a_storm_that_outlasts_a_silence_turns_critical() {
     }
     assert!(sim.alert("LinkFlapping").unwrap().is_critical());
 }
+
+#[test]
+fn the_message_names_the_window_of_the_present_config() {
+    let mut sim = node(json!({}));
+    for (window, losses) in [("10m", 3), ("20m", 6)] {
+        sim.configure(json!({"detectors": {"LinkFlapping": {"window": window}}}));
+        for _ in 0..3 {
+            sim.pull("eth0");
+            sim.plug("eth0");
+        }
+        let message = sim.alert("LinkFlapping").unwrap().message;
+        assert!(
+            message.contains(&format!(" lost carrier {losses} times in {window}; reseat")),
+            "{message}"
+        );
+    }
+}
