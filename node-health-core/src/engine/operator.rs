@@ -77,6 +77,14 @@ impl Operator {
 
     /// Ends what has expired, and returns whether the silence changed.
     pub fn expire(&mut self, now: Timestamp, table: &mut AlertTable) -> bool {
+        // This runs at each step, and mostly an operator has set nothing.
+        let silence = self
+            .silence
+            .or(self.commanded_silence)
+            .or(self.annotated_silence);
+        if self.alerts.is_empty() && silence.is_none() {
+            return false;
+        }
         let is_over = |_: &_, until: &mut Option<_>| until.is_some_and(|until| until <= now);
         for (key, _) in self.alerts.extract_if(.., is_over) {
             let (id, target) = key.split_once(' ').unwrap_or((&key, ""));

@@ -42,7 +42,14 @@ impl Window {
         reports.fold(0, |sum, (_, count)| sum.saturating_add(*count))
     }
 
-    /// The same, if it is above zero and still short of `threshold`.
+    /// All that it holds. Right after [`Window::expire`] or [`Window::add`], that is the sum, and quicker.
+    pub fn total(&self) -> u64 {
+        self.0
+            .iter()
+            .fold(0, |sum, (_, count)| sum.saturating_add(*count))
+    }
+
+    /// The sum, if it is above zero and still short of `threshold`.
     pub fn sum_below(&self, threshold: u64, now: BootTime, span: Span) -> Option<u64> {
         Some(self.sum(now, span)).filter(|sum| (1..threshold).contains(sum))
     }

@@ -93,8 +93,8 @@ impl Detector for LinkFlapping {
         history.add(change.losses, now, cx.config);
         cx.restart_timer(subject, window);
 
-        let critical = history.episodes.sum(now, window) >= cx.config.count(EPISODES);
-        let (count, needed) = (history.losses.sum(now, window), cx.config.count(LOSSES));
+        let critical = history.episodes.total() >= cx.config.count(EPISODES);
+        let (count, needed) = (history.losses.total(), cx.config.count(LOSSES));
         // Past this the message stops counting, so that a storm does not change it at each loss.
         let cap = needed.max(EXACT_REPORTS as u64);
         let capped = (history.losses.is_approximate() && count > cap).then_some(critical);

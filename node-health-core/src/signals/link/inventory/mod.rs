@@ -116,6 +116,9 @@ pub struct Links {
     interest: Arc<LinkInterest>,
     #[serde(skip)]
     surveyed_at: BootTime,
+    /// Where the link of the last event was in `links`. That is the one that is mostly looked up.
+    #[serde(skip)]
+    last_found: usize,
 }
 
 impl Links {
@@ -125,7 +128,14 @@ impl Links {
 
     /// `None` for a group, a count, or a link that is not watched.
     pub fn get(&self, subject: &Subject) -> Option<&Link> {
-        self.links.get(subject)
+        Some(&self.links[self.index_of(subject)?])
+    }
+
+    fn index_of(&self, subject: &Subject) -> Option<usize> {
+        match self.links.get_index(self.last_found) {
+            Some((last, _)) if last == subject => Some(self.last_found),
+            _ => self.links.get_index_of(subject),
+        }
     }
 
     pub fn at(&self, address: LinkAddress) -> Option<(&Subject, &Link)> {
@@ -288,7 +298,8 @@ impl Links {
     ) -> Option<(Subject, &mut Link)> {
         let subject = self.subjects.get(&at)?;
         cx.step.evidence_for.push(subject.target.clone());
-        Some((subject.clone(), self.links.get_mut(subject)?))
+        self.last_found = self.links.get_index_of(subject)?;
+        Some((subject.clone(), &mut self.links[self.last_found]))
     }
 
     fn on_state(&mut self, state: &LinkState, stamp: BootTime, cx: &mut LinkContext<'_>) {
@@ -326,9 +337,10 @@ impl Links {
         cx: &mut LinkContext<'_>,
     ) -> u32 {
         let grace = cx.config.span(GRACE);
-        let Some((index, _, link)) = self.links.get_full(subject) else {
+        let Some(index) = self.index_of(subject) else {
             return 0;
         };
+        let link = &self.links[index];
         cx.step.worth_saving = true;
         let master_changed = link.master != state.master;
         if master_changed {

@@ -25,9 +25,10 @@ impl Links {
         losses: u32,
         cx: &mut LinkContext<'_>,
     ) -> bool {
-        let Some(link) = self.links.get_mut(subject) else {
+        let Some(index) = self.index_of(subject) else {
             return false;
         };
+        let link = &mut self.links[index];
         let (before, phase) = (link.review(cx.now, &cx.config.links), link.phase);
         cx.timers
             .set(Self::TIMER_OWNER, subject, link.grace_end(cx.now));
