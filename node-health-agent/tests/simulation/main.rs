@@ -76,3 +76,9 @@ fn the_agent_tells_the_truth_whatever_befalls_it() {
         assert!(met.contains_key(situation), "no seed met: {situation}");
     }
 }
+
+/// In this seed, a GPU comes back while the agent is paused and still waits for a sensor.
+#[test]
+fn a_pause_during_the_start_confirms_no_fault_that_has_ended() {
+    World::new(3_469_972_861).run(EVENTS);
+}

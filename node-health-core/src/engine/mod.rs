@@ -51,6 +51,10 @@ const START_LIMIT: Span = Span::secs(60);
 /// After a pause, timers wait this long for the sensors that poll to take a new reading.
 const CATCH_UP: Span = Span::secs(1);
 
+/// The hub knows a pause by a missed deadline. So the engine has one this often while the start holds
+/// timers back, or they would fire at its end on readings from before a pause.
+const PAUSE_CHECK: Span = Span::secs(1);
+
 /// Expiries are in wall time, and sleeps on the boot clock. The engine wakes this often while
 /// something is to expire, to notice a step of the wall clock.
 const WALL_CLOCK_CHECK: Span = Span::secs(30);
@@ -109,11 +113,12 @@ impl Engine {
         step
     }
 
-    /// When a [`Fact::Tick`] would next change something.
+    /// When a [`Fact::Tick`] is next needed.
     pub fn next_deadline(&self) -> Option<BootTime> {
         let timer = match self.is_ready() {
             true => self.timers.next(),
-            false => Some(self.awaited_until),
+            false if self.timers.next().is_none() => Some(self.awaited_until),
+            false => Some(self.awaited_until.min(self.now.boot + PAUSE_CHECK)),
         };
         let timer = timer.map(|timer| self.paused_until.map_or(timer, |until| until.max(timer)));
         let expiry = self.operator.next_expiry().map(|expiry| {
