@@ -72,13 +72,16 @@ impl World {
                 self.log(format_args!("    raised {}", alert.title()));
                 self.reach(&alert.id);
                 // A sensor that config switches on again shows what it last knew.
-                if !matches!(fact, Fact::Sensor { .. }) && !self.may_be_reenabled(alert) {
+                let is_new = !matches!(fact, Fact::Sensor { .. }) && !self.may_be_reenabled(alert);
+                if is_new {
                     assert!(self.has_cause(alert), "raised without cause: {alert:?}");
                 }
                 if let Some(number) = self.port(&alert.target).filter(|_| alert.id == "LinkDown") {
                     let port = &mut self.machine.ports[number];
                     port.still_dead = port.is_dark();
-                    port.known_dead |= port.is_dark() && self.knowledge.had_carrier[number];
+                    // An old alert may have another cause, while the link is now in its grace.
+                    let had_carrier = self.knowledge.had_carrier[number];
+                    port.known_dead |= is_new && port.is_dark() && had_carrier;
                 }
             }
             Transition::Regraded(alert) if alert.id == "LinkMissing" && alert.is_critical() => {

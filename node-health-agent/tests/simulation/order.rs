@@ -23,18 +23,22 @@ impl World {
                 .max(self.now);
             self.let_the_machine_run();
         }
-        let gpu_is_back = self.machine.gpu_silent_since.take().is_some();
         // Whichever task wakes first may send something before the rings are read.
         let (at, fact) = (self.moment(), Fact::Tick);
         let mut backlog = vec![Observation { at, fact }];
         backlog.extend(self.backlog.take().unwrap());
-        match deadline.filter(|deadline| *deadline <= at.boot) {
+        let missed = deadline.filter(|deadline| *deadline <= at.boot);
+        match missed {
             Some(deadline) => {
                 self.reach("paused past a deadline");
                 catch_up::order(&mut backlog, deadline, at);
             }
             None => backlog.rotate_left(1),
         }
+        // The hub cannot tell a pause that ends just after a deadline from an ordinary late wake-up.
+        let is_unnoticed = missed.is_some() && !matches!(backlog[0].fact, Fact::Paused);
+        let silent = &mut self.machine.gpu_silent_since;
+        let gpu_is_back = !is_unnoticed && silent.take().is_some();
         self.log("the agent goes on");
         for observation in backlog {
             self.observe(observation);
